@@ -1,0 +1,11 @@
+//! The built-in processors. Each is one module, its tests and one line in its folder's `register`.
+
+mod sinks;
+mod sources;
+mod transforms;
+
+pub fn register(registry: &mut weirgate_core::Registry) {
+    sources::register(registry);
+    transforms::register(registry);
+    sinks::register(registry);
+}

@@ -1,0 +1,167 @@
+//! minijinja's filters, tests and functions, and our own few, applied to our values.
+
+use std::sync::{Arc, LazyLock};
+
+use jiff::tz::TimeZone;
+use minijinja::value::{Enumerator, Object, ObjectRepr, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, Value as Jinja};
+
+use crate::settings::suggest;
+use crate::{Map, Timestamp, Value, json};
+
+/// Only for suggestions: minijinja does not list its own.
+const FILTERS: &str = "abs batch bool capitalize default dictsort first float format groupby int items join last length \
+                       lines list lower map max min reject rejectattr replace reverse round safe select selectattr sort \
+                       split strftime string sum title tojson trim unique unix_ms upper urlencode zip";
+const TESTS: &str = "boolean defined divisibleby endingwith even float integer mapping none number odd sequence \
+                     startingwith string undefined";
+/// Bounds what one call may build, such as a `range`.
+const MAX_ITEMS: usize = 1_000_000;
+
+static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.add_filter("string", |value: &Jinja| ours(value).map(|value| value.to_string()));
+    environment.add_filter("tojson", |value: &Jinja| {
+        ours(value).map(|value| String::from_utf8_lossy(&json::to_vec(&value)).into_owned())
+    });
+    environment.add_filter("unix_ms", |time: &str| parse_time(time).map(Timestamp::as_millisecond));
+    environment.add_filter("strftime", |time: &str, format: &str, zone: Option<&str>| {
+        let zone = zone.map_or(Ok(TimeZone::UTC), TimeZone::get).map_err(invalid)?;
+        jiff::fmt::strtime::format(format, &parse_time(time)?.to_zoned_datetime(zone)).map_err(invalid)
+    });
+    environment
+});
+
+fn invalid(reason: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, reason.to_string())
+}
+
+fn ours(value: &Jinja) -> Result<Value, Error> {
+    from_jinja(value).map_err(invalid)
+}
+
+fn parse_time(text: &str) -> Result<Timestamp, Error> {
+    text.parse().map_err(|_| invalid(format_args!("`{text}` is not a time like 2027-01-31T12:00:00Z")))
+}
+
+pub fn check_filter(name: &str) -> Result<(), String> {
+    match ENVIRONMENT.empty_state().apply_filter(name, &[]) {
+        Err(error) if error.kind() == ErrorKind::UnknownFilter => Err(unknown("filter", name, FILTERS)),
+        _ => Ok(()),
+    }
+}
+
+pub fn check_test(name: &str) -> Result<(), String> {
+    match ENVIRONMENT.empty_state().perform_test(name, &[]) {
+        Err(error) if error.kind() == ErrorKind::UnknownTest => Err(unknown("test", name, TESTS)),
+        _ => Ok(()),
+    }
+}
+
+pub fn check_function(name: &str) -> Result<(), String> {
+    match name {
+        "range" | "dict" => Ok(()),
+        "now" => Err("there is no function `now`\n`attr.time` is when the record was received".into()),
+        _ if check_filter(name).is_ok() => Err(format!("`{name}` is a filter\nwrite it as `value | {name}`")),
+        _ => Err(unknown("function", name, "dict range")),
+    }
+}
+
+fn unknown(what: &str, name: &str, known: &str) -> String {
+    format!("there is no {what} `{name}`\n{}", suggest(name, known.split_whitespace()))
+}
+
+/// A minijinja expression over arguments named `a0`, `a1` and so on.
+#[derive(Debug)]
+pub struct Call(Box<minijinja::Expression<'static, 'static>>);
+
+impl Call {
+    pub fn new(source: &str) -> Result<Self, String> {
+        let expression = ENVIRONMENT.compile_expression_owned(source.to_owned()).map_err(|error| error.to_string())?;
+        Ok(Self(Box::new(expression)))
+    }
+
+    pub fn apply(&self, arguments: &[Value]) -> Result<Value, String> {
+        let arguments = Jinja::from_object(Arguments(arguments.iter().map(to_jinja).collect()));
+        let explain = |error: Error| error.detail().map_or_else(|| error.kind().to_string(), String::from);
+        from_jinja(&self.0.eval(arguments).map_err(explain)?)
+    }
+}
+
+#[derive(Debug)]
+struct Arguments(Vec<Jinja>);
+
+impl Object for Arguments {
+    fn get_value_by_str(self: &Arc<Self>, name: &str) -> Option<Jinja> {
+        self.0.get(name.strip_prefix('a')?.parse::<usize>().ok()?).cloned()
+    }
+}
+
+/// A list or map that minijinja reads in place.
+#[derive(Debug)]
+struct Shared(Value);
+
+impl Object for Shared {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        if matches!(self.0, Value::List(_)) { ObjectRepr::Seq } else { ObjectRepr::Map }
+    }
+
+    fn get_value(self: &Arc<Self>, key: &Jinja) -> Option<Jinja> {
+        match &self.0 {
+            Value::List(items) => items.get(key.as_usize()?).map(to_jinja),
+            Value::Map(map) => map.get(key.as_str()?).map(to_jinja),
+            _ => None,
+        }
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        match &self.0 {
+            Value::List(items) => Enumerator::Seq(items.len()),
+            Value::Map(map) => {
+                let entries = map.entries().iter().map(|(key, value)| (key.as_str().into(), to_jinja(value)));
+                Enumerator::RevKeyValueIter(Box::new(entries.collect::<Vec<_>>().into_iter()))
+            }
+            _ => Enumerator::Empty,
+        }
+    }
+}
+
+fn to_jinja(value: &Value) -> Jinja {
+    match value {
+        Value::Null => ().into(),
+        Value::Bool(truth) => (*truth).into(),
+        Value::Int(number) => (*number).into(),
+        Value::UInt(number) => (*number).into(),
+        Value::Float(number) => (*number).into(),
+        Value::Decimal(_) => value.as_integer().map_or_else(|| value.as_float().into(), Jinja::from),
+        Value::Time(time) => time.to_string().into(),
+        Value::Text(text) => text.as_str().into(),
+        Value::Bytes(bytes) => Jinja::from_bytes(bytes.to_vec()),
+        Value::List(_) | Value::Map(_) => Jinja::from_object(Shared(value.clone())),
+    }
+}
+
+pub fn from_jinja(value: &Jinja) -> Result<Value, String> {
+    if let Some(Shared(ours)) = value.downcast_object_ref() {
+        return Ok(ours.clone());
+    }
+    let items = || {
+        let items: Vec<_> = value.try_iter().map_err(|error| error.to_string())?.take(MAX_ITEMS + 1).collect();
+        if items.len() > MAX_ITEMS { Err(format!("the result has over {MAX_ITEMS} items")) } else { Ok(items) }
+    };
+    Ok(match value.kind() {
+        ValueKind::None => Value::Null,
+        ValueKind::Bool => value.is_true().into(),
+        ValueKind::Number if value.is_integer() => json::number(&value.to_string()),
+        ValueKind::Number => f64::try_from(value.clone()).map_err(|error| error.to_string())?.into(),
+        ValueKind::String => value.as_str().unwrap_or_default().into(),
+        ValueKind::Bytes => bytes::Bytes::copy_from_slice(value.as_bytes().unwrap_or_default()).into(),
+        ValueKind::Seq | ValueKind::Iterable => items()?.iter().map(from_jinja).collect::<Result<Vec<_>, _>>()?.into(),
+        ValueKind::Map => {
+            let entry = |key: &Jinja| Ok((key.to_string(), from_jinja(&value.get_item(key).unwrap_or_default())?));
+            items()?.iter().map(entry).collect::<Result<Map, String>>()?.into()
+        }
+        _ => return Err("the result is undefined".into()),
+    })
+}

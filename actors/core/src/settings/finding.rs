@@ -1,0 +1,155 @@
+//! Mistakes and warnings, shown with their line, a caret and a suggestion.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::ByteSize;
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+#[derive(Debug, PartialEq)]
+pub struct SourceFile {
+    pub path: PathBuf,
+    pub text: String,
+}
+
+impl SourceFile {
+    pub fn new(path: impl Into<PathBuf>, text: impl Into<String>) -> Arc<Self> {
+        Arc::new(Self { path: path.into(), text: text.into() })
+    }
+
+    pub fn read(path: &Path) -> Result<Arc<Self>> {
+        use std::io::Read;
+        let (mut bytes, name) = (Vec::new(), path.display());
+        std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read {name}"))?;
+        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{name} is over the limit of {}", ByteSize(MAX_FILE_BYTES));
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!malformed, "{name} is not UTF-8 text; save it as UTF-8");
+        Ok(Self::new(path, text))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub file: Arc<SourceFile>,
+    pub bytes: Range<usize>,
+}
+
+impl PartialEq for Span {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.file, &other.file) && self.bytes == other.bytes
+    }
+}
+
+impl Span {
+    pub fn text(&self) -> &str {
+        self.file.text.get(self.bytes.clone()).unwrap_or_default()
+    }
+
+    /// Both count from 1.
+    pub fn line_and_column(&self) -> (usize, usize) {
+        let before = self.file.text.get(..self.bytes.start).unwrap_or(&self.file.text);
+        (before.matches('\n').count() + 1, before.rsplit('\n').next().unwrap_or_default().chars().count() + 1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Severity {
+    Error,
+    Warning,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub severity: Severity,
+    pub span: Span,
+    pub message: String,
+    pub help: String,
+}
+
+impl Finding {
+    pub fn error(span: &Span, message: impl Into<String>) -> Self {
+        Self { severity: Severity::Error, span: span.clone(), message: message.into(), help: String::new() }
+    }
+
+    pub fn warning(span: &Span, message: impl Into<String>) -> Self {
+        Self { severity: Severity::Warning, ..Self::error(span, message) }
+    }
+
+    pub fn help(self, help: impl Into<String>) -> Self {
+        Self { help: help.into(), ..self }
+    }
+
+    pub fn label(&self) -> &'static str {
+        if self.severity == Severity::Error { "error" } else { "warning" }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let (line, column) = self.span.line_and_column();
+        let text = self.span.file.text.lines().nth(line - 1).unwrap_or_default().replace('\t', " ");
+        let width = self.span.text().lines().next().map_or(1, |first| first.trim_end().chars().count().max(1));
+        let gutter = " ".repeat(line.to_string().len());
+        writeln!(out, "{}: {}", self.label(), self.message)?;
+        writeln!(out, "{gutter}--> {}:{line}:{column}", self.span.file.path.display())?;
+        writeln!(out, "{line} | {text}")?;
+        writeln!(out, "{gutter} | {}{}", " ".repeat(column - 1), "^".repeat(width))?;
+        if !self.help.is_empty() {
+            writeln!(out, "{gutter} = help: {}", self.help)?;
+        }
+        Ok(())
+    }
+}
+
+/// In the order of the file, each once.
+#[derive(Clone, Debug, Default)]
+pub struct Findings(Vec<Finding>);
+
+impl Findings {
+    pub fn push(&mut self, finding: Finding) {
+        let place = |finding: &Finding| (finding.span.file.path.clone(), finding.span.bytes.start);
+        if !self.0.contains(&finding) {
+            self.0.insert(self.0.partition_point(|earlier| place(earlier) <= place(&finding)), finding);
+        }
+    }
+
+    pub fn errors(&self) -> usize {
+        self.0.iter().filter(|finding| finding.severity == Severity::Error).count()
+    }
+
+    pub fn all(&self) -> &[Finding] {
+        &self.0
+    }
+}
+
+impl fmt::Display for Findings {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.iter().try_for_each(|finding| writeln!(out, "{finding}"))
+    }
+}
+
+impl std::error::Error for Findings {}
+
+/// The known name that `wrong` most likely stands for.
+pub(super) fn nearest<'a>(wrong: &str, known: &[&'a str]) -> Option<&'a str> {
+    let likeness = |name: &str| strsim::jaro_winkler(&wrong.to_lowercase(), &name.to_lowercase());
+    let best = known.iter().copied().max_by(|one, other| likeness(one).total_cmp(&likeness(other)))?;
+    (likeness(best) >= 0.8).then_some(best)
+}
+
+/// "did you mean …?", or else the choices.
+pub fn suggest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let known: Vec<_> = known.into_iter().collect();
+    match nearest(wrong, &known) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None if known.is_empty() => String::new(),
+        None => format!("the choices are: {}", known.join(", ")),
+    }
+}

@@ -1,0 +1,120 @@
+//! Typed settings read from YAML, with every mistake tied to its place in the file.
+
+mod de;
+mod finding;
+mod scope;
+mod types;
+mod yaml;
+
+pub use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+
+pub use self::finding::{Finding, Findings, Severity, SourceFile, Span, suggest};
+pub use self::scope::{Reach, Scope};
+pub(crate) use self::types::text_schema;
+pub use self::types::{ByteSize, FilePath, Period, Secret, parse_text};
+pub use self::yaml::{Node, Shape, Unset};
+use crate::Text;
+
+/// The one port of a router that need not be connected. What leaves by it unconnected is a dead letter.
+pub const UNMATCHED: &str = "unmatched";
+
+/// A processor's settings. Their doc comments become the reference and the JSON Schema.
+///
+/// Use `#[serde(deny_unknown_fields)]`, and neither `flatten` nor `untagged`, which lose a mistake's place.
+/// In a custom error, a second line is shown as the suggestion.
+///
+/// A field named `connection` is special: the flow may give the name of a shared connection for it, or write
+/// that type's keys (`url` and the rest) straight on the processor.
+pub trait Settings: DeserializeOwned + JsonSchema + Send + Sync + 'static {
+    /// Finds what no single key shows.
+    fn check(&self, _objections: &mut Objections) {}
+
+    fn describe(&self) -> Description {
+        Description::default()
+    }
+}
+
+/// What the engine needs to know of a processor to check and wire a flow.
+#[derive(Clone, Debug)]
+pub struct Description {
+    /// Its ports other than `failure`.
+    pub ports: Vec<Text>,
+    pub emits: Emits,
+    /// A source that ends by itself.
+    pub finite: bool,
+    /// A source whose state is forgotten when the whole job has finished, so that the next run starts over.
+    pub starts_over: bool,
+    pub resources: Vec<Resource>,
+}
+
+impl Default for Description {
+    fn default() -> Self {
+        let ports = vec!["success".into()];
+        Self { ports, emits: Emits::AsReceived, finite: false, starts_over: false, resources: Vec::new() }
+    }
+}
+
+/// Whether the records it emits have fields.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Emits {
+    AsReceived,
+    Unparsed,
+    Parsed,
+}
+
+/// Something outside that two processors may share only if they agree on how.
+#[derive(Clone, Debug)]
+pub struct Resource {
+    /// As a message would name it, such as "client id `gw` on mqtt://hq:1883".
+    pub name: String,
+    /// A hash of the settings that must agree, or `None` if it cannot be shared at all.
+    pub terms: Option<u64>,
+}
+
+/// What [`Settings::check`] found. A key is a dotted path such as `tls.cert`; an absent one points at its parent.
+pub struct Objections<'a> {
+    node: &'a Node,
+    findings: &'a mut Findings,
+}
+
+impl Objections<'_> {
+    pub fn error(&mut self, key: &str, message: impl Into<String>, help: impl Into<String>) {
+        self.findings.push(Finding::error(self.node.locate(key), message).help(help));
+    }
+
+    pub fn warning(&mut self, key: &str, message: impl Into<String>, help: impl Into<String>) {
+        self.findings.push(Finding::warning(self.node.locate(key), message).help(help));
+    }
+}
+
+/// Reads a `T`, going on past each mistake to find the next. Gives nothing if there was one.
+pub fn read<T: DeserializeOwned>(node: &Node, findings: &mut Findings) -> Option<T> {
+    let mut node = node.clone();
+    // A key that was taken out, or misspelt, is not also missing.
+    let mut excused: Vec<String> = Vec::new();
+    loop {
+        let error = match T::deserialize(&node) {
+            Ok(settings) => return excused.is_empty().then_some(settings),
+            Err(error) => error,
+        };
+        let span = error.span.unwrap_or_else(|| node.span.clone());
+        if error.missing.is_some_and(|key| excused.iter().any(|excused| excused == key)) {
+            return None;
+        }
+        findings.push(Finding::error(&span, error.message).help(error.help));
+        if error.missing.is_some() {
+            return None;
+        }
+        excused.push(node.prune(&span)?);
+        excused.extend(error.meant);
+    }
+}
+
+pub fn read_checked<S: Settings>(node: &Node, findings: &mut Findings) -> Option<S> {
+    let settings: S = read(node, findings)?;
+    let errors = findings.errors();
+    settings.check(&mut Objections { node, findings });
+    (findings.errors() == errors).then_some(settings)
+}

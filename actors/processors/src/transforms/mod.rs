@@ -1,0 +1,1 @@
+pub fn register(_registry: &mut weirgate_core::Registry) {}

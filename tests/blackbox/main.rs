@@ -1,0 +1,3 @@
+//! Runs the `weirgate` binary as a user would, against real files and servers on loopback.
+
+mod support;

@@ -1,0 +1,35 @@
+mod agent;
+
+use std::time::{Duration, Instant};
+
+pub use self::agent::{Agent, Ran};
+
+/// Generous, because tests share a machine. No test asserts on speed.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `probe` gives something.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        match probe() {
+            Some(found) => return found,
+            None if began.elapsed() > PATIENCE => panic!("gave up waiting until {what}"),
+            None => std::thread::sleep(Duration::from_millis(20)),
+        }
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// A loopback port that nothing listens on. It is below the range that outgoing connections take theirs from,
+/// so it stays free while a server is down.
+pub fn free_port() -> u16 {
+    use std::sync::atomic::{AtomicU32, Ordering};
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = || 10_000 + ((std::process::id() % 50 * 400 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 22_000) as u16;
+    wait_for("a port is free", || Some(next()).filter(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()))
+}
