@@ -1,0 +1,4 @@
+//! Text formats that several processors read.
+
+pub mod csv;
+pub mod scalar;
