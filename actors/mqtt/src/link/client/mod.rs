@@ -1,0 +1,292 @@
+//! The protocol as a state machine: bytes and the time go in, bytes and a deadline come out.
+
+mod receive;
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use tokio::sync::Notify;
+use weirgate_core::{Monitor, Period, Text};
+
+pub use self::receive::Farewell;
+use super::echoes::Echoes;
+use super::inbox::Inbox;
+use super::outbox::{Line, Outbox};
+use super::subscriptions::Subscriptions;
+use super::{Interest, Loss};
+use crate::frame::{self, Welcome};
+use crate::{Address, Connection};
+
+/// How long a full intake may keep the socket unread before messages are passed over to get at what follows.
+const STALL: Duration = Duration::from_secs(1);
+/// A broker that answers pings but not a message gets this many times the usual patience.
+const ANSWER_PATIENCE: u32 = 4;
+
+pub struct Client {
+    settings: Connection,
+    client_id: String,
+    pub address: Text,
+    /// Bytes to write.
+    pub out: Vec<u8>,
+    pub inbox: Inbox,
+    pub outbox: Outbox,
+    pub subscriptions: Subscriptions,
+    echoes: Echoes,
+    users: Vec<(u64, Monitor)>,
+    last_user: u64,
+    /// Why there is no connection.
+    outage: String,
+    health_changed: bool,
+    pub flush_wanted: bool,
+    /// Time-outs since a message was last answered. Each doubles the patience, so that a slow link gets through.
+    timeouts: u32,
+    visit: Visit,
+}
+
+/// What lasts for one connection.
+struct Visit {
+    welcome: Option<Welcome>,
+    last_read: Instant,
+    last_write: Instant,
+    /// Since when an answer of any kind is awaited with no sign of life.
+    silent_since: Option<Instant>,
+    /// Since when the oldest message or subscription has awaited its own answer.
+    unanswered_since: Option<Instant>,
+    pings: u64,
+    pongs: u64,
+    /// Since when the next message has been left unread, because the intake is full.
+    full_since: Option<Instant>,
+    is_paused: bool,
+    /// Messages were passed over unacknowledged, so the broker must be made to send them again.
+    needs_redelivery: bool,
+    skipping: Option<receive::Skip>,
+    has_progressed: bool,
+    has_reported_stray: bool,
+    has_reported_shed: bool,
+}
+
+impl Visit {
+    fn new(now: Instant) -> Self {
+        Self {
+            welcome: None,
+            last_read: now,
+            last_write: now,
+            silent_since: Some(now),
+            unanswered_since: None,
+            pings: 0,
+            pongs: 0,
+            full_since: None,
+            is_paused: false,
+            needs_redelivery: false,
+            skipping: None,
+            has_progressed: false,
+            has_reported_stray: false,
+            has_reported_shed: false,
+        }
+    }
+}
+
+impl Client {
+    pub fn new(settings: &Connection, client_id: &str, now: Instant) -> Self {
+        let address: Text = settings.url.first().map(Address::to_string).unwrap_or_default().into();
+        Self {
+            settings: settings.clone(),
+            client_id: client_id.into(),
+            outage: format!("connecting to {address}"),
+            address,
+            out: Vec::new(),
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+            subscriptions: Subscriptions::default(),
+            echoes: Echoes::default(),
+            users: Vec::new(),
+            last_user: 0,
+            health_changed: false,
+            flush_wanted: false,
+            timeouts: 0,
+            visit: Visit::new(now),
+        }
+    }
+
+    pub fn add_user(&mut self, monitor: Monitor) -> u64 {
+        self.last_user += 1;
+        self.users.push((self.last_user, monitor));
+        self.show_health();
+        self.last_user
+    }
+
+    pub fn remove_user(&mut self, user: u64) {
+        self.users.retain(|(it, _)| *it != user);
+        self.outbox.detach(user);
+    }
+
+    pub fn subscribe(&mut self, user: u64, interest: Interest) -> (u64, Rc<Notify>) {
+        self.subscriptions.add(&interest);
+        let joined = self.inbox.join(user, interest);
+        self.show_health();
+        joined
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.visit.welcome.is_some()
+    }
+
+    pub fn has_progressed(&self) -> bool {
+        self.visit.has_progressed
+    }
+
+    pub fn wants_input(&self) -> bool {
+        !self.visit.is_paused
+    }
+
+    /// Everything has been acknowledged that can be, and the rest comes again only on a new connection.
+    pub fn wants_new_connection(&self) -> bool {
+        self.visit.needs_redelivery && self.inbox.is_empty()
+    }
+
+    /// Starts a connection on a new socket.
+    pub fn begin(&mut self, address: &Address, password: &str, now: Instant) -> Result<()> {
+        (self.address, self.visit, self.out) = (address.to_string().into(), Visit::new(now), Vec::new());
+        frame::write_connect(&mut self.out, &self.settings, &self.client_id, password)
+    }
+
+    /// Notes that bytes were read.
+    pub fn heard(&mut self, now: Instant) {
+        (self.visit.last_read, self.visit.silent_since) = (now, None);
+    }
+
+    /// Notes that bytes were written. A socket that had been full takes more only if the other end is reading.
+    pub fn wrote(&mut self, was_full: bool, now: Instant) {
+        self.visit.last_write = now;
+        if was_full {
+            (self.visit.silent_since, self.visit.unanswered_since) = (None, None);
+        }
+    }
+
+    /// Adds what is due to `out`, and says when to be called again at the latest.
+    pub fn advance(&mut self, now: Instant) -> Result<Instant> {
+        let mut wake_at = None;
+        let keep_alive = self.keep_alive();
+        if let Some(welcome) = self.visit.welcome
+            && !self.outbox.continue_stream(&mut self.out)?
+        {
+            self.tidy(now);
+            self.inbox.write_acks(&mut self.out);
+            let (subscribers, ping) = (&self.inbox.subscribers, self.visit.pings + 1);
+            let is_marker_due =
+                self.subscriptions.reconcile(&mut self.out, subscribers, (&self.settings, &welcome), ping)?;
+            let Visit { last_read, last_write, pings, pongs, .. } = self.visit;
+            let quiet_since = if pings == pongs { last_read.min(last_write) } else { last_write };
+            // While a write is stuck, another ping behind it would say nothing.
+            let ping_at = Some(quiet_since + keep_alive).filter(|_| self.out.is_empty() || pings == pongs);
+            if is_marker_due || ping_at.is_some_and(|at| at <= now) {
+                self.ping(now);
+            }
+            let (out, settings, subscriptions) = (&mut self.out, &self.settings, &self.subscriptions);
+            let line =
+                Line { out, settings, welcome: &welcome, subscriptions, echoes: &mut self.echoes, proven: pongs > 0 };
+            let (again, is_proof_wanted) = self.outbox.fill(line, now);
+            if is_proof_wanted && self.visit.pings == 0 && !self.outbox.is_streaming() {
+                self.ping(now);
+            }
+            wake_at =
+                [again, ping_at, self.subscriptions.recheck_at, self.inbox.next_expiry()].into_iter().flatten().min();
+        }
+        if std::mem::take(&mut self.health_changed) {
+            self.show_health();
+        }
+        let stall_at = self.visit.full_since.map(|since| since + STALL).filter(|at| *at > now);
+        let deadlines = [wake_at, stall_at, self.watch(now)?];
+        Ok(deadlines.into_iter().flatten().fold(now + keep_alive, Instant::min))
+    }
+
+    /// Adds the last acknowledgements and a DISCONNECT. False if a message is half written, which rules that out.
+    pub fn say_goodbye(&mut self) -> bool {
+        let can = self.is_connected() && !self.outbox.is_streaming();
+        if can {
+            self.inbox.write_acks(&mut self.out);
+            self.out.extend_from_slice(&[frame::DISCONNECT, 0]);
+        }
+        can
+    }
+
+    /// Ends a connection or an attempt at one. True if a sender knows the cause.
+    pub fn end(&mut self, outage: String, loss: &Loss) -> bool {
+        (self.outage, self.out) = (outage, Vec::new());
+        self.inbox.connection_lost();
+        let is_explained = self.visit.welcome.take().is_some() && self.outbox.connection_lost(loss);
+        self.show_health();
+        is_explained
+    }
+
+    /// Tells every user of the link.
+    pub fn report(&self, message: &str) {
+        self.users.iter().for_each(|(_, monitor)| monitor.report(message));
+    }
+
+    pub fn count(&self, name: &str, more: u64) {
+        self.users.iter().for_each(|(_, monitor)| monitor.count(name, more));
+    }
+
+    fn keep_alive(&self) -> Duration {
+        let granted = self.visit.welcome.and_then(|welcome| welcome.keep_alive);
+        granted.map_or(self.settings.keep_alive.0, |seconds| {
+            self.settings.keep_alive.0.min(Duration::from_secs(seconds.into()))
+        })
+    }
+
+    fn ping(&mut self, now: Instant) {
+        self.out.extend_from_slice(&[frame::PINGREQ, 0]);
+        (self.visit.pings, self.visit.last_write) = (self.visit.pings + 1, now);
+    }
+
+    fn tidy(&mut self, now: Instant) {
+        if self.inbox.next_expiry().is_some_and(|at| at <= now) {
+            let dropped = self.inbox.expire(now);
+            if dropped > 0 {
+                self.count("unsubscribed", dropped);
+            }
+            self.subscriptions.is_stale = true;
+        }
+        if self.subscriptions.recheck_at.is_some_and(|at| at <= now) {
+            self.subscriptions.recheck();
+        }
+    }
+
+    /// Fails if an answer is overdue, and else says when one will be. No time counts while the socket is left unread.
+    fn watch(&mut self, now: Instant) -> Result<Option<Instant>> {
+        let patience = self.keep_alive() * (1 << if self.is_connected() { self.timeouts.min(3) } else { 0 });
+        let visit = &mut self.visit;
+        let awaits_answer = self.outbox.is_waiting() || self.subscriptions.is_waiting();
+        let awaits_anything =
+            awaits_answer || visit.pings > visit.pongs || visit.welcome.is_none() || self.outbox.is_streaming();
+        let clocks = [
+            (&mut visit.silent_since, awaits_anything, patience),
+            (&mut visit.unanswered_since, awaits_answer, patience * ANSWER_PATIENCE),
+        ];
+        let mut earliest: Option<Instant> = None;
+        for (since, runs, limit) in clocks {
+            *since = (runs && !visit.is_paused).then(|| since.unwrap_or(now));
+            let Some(deadline) = since.map(|since| since + limit) else { continue };
+            if deadline <= now {
+                self.timeouts += u32::from(self.outbox.is_waiting());
+                bail!("the broker has not answered for {}", Period(limit));
+            }
+            earliest = Some(earliest.map_or(deadline, |earliest| earliest.min(deadline)));
+        }
+        Ok(earliest)
+    }
+
+    fn show_health(&self) {
+        for (user, monitor) in &self.users {
+            let mut subscribers = self.inbox.subscribers.iter().filter(|it| it.user == *user);
+            monitor.set_problem(match self.is_connected() {
+                true => subscribers
+                    .find_map(|it| self.subscriptions.problem(&it.interest))
+                    .or_else(|| self.outbox.problem(*user)),
+                false => Some(self.outage.clone()),
+            });
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! Messages that have arrived, kept for each subscriber until it acknowledges them.
+//!
+//! Arrivals are numbered once for all connections, and the debts of a connection go with it. So a late
+//! acknowledgement can never be taken for another message with the same packet id.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Instant;
+
+use bytes::{Bytes, BytesMut};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+use weirgate_core::Text;
+
+use super::Held;
+use crate::topic::Filter;
+use crate::{Properties, Qos, frame};
+
+/// No message is taken in while this much awaits its acknowledgement.
+const INTAKE_BYTES: usize = 4 << 20;
+/// Small payloads share a block. It is small, since one long-lived record keeps all of it.
+const BLOCK_BYTES: usize = 4 << 10;
+
+/// What to do with the retained values that a broker sends to a new subscription.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Retained {
+    /// Take only what is published from now on.
+    Never,
+    /// Take each value once, however often the agent restarts.
+    #[default]
+    Once,
+    /// Take them again at each start.
+    Always,
+}
+
+/// What a subscriber wants.
+pub struct Interest {
+    pub name: Text,
+    pub filters: Vec<Filter>,
+    pub qos: Qos,
+    pub retained: Retained,
+    /// A larger payload may be passed over, and the message marked [oversize](Message::oversize).
+    pub max_size: u64,
+    /// What the broker's session held when this subscriber last heard.
+    pub held: Option<Held>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Message {
+    pub topic: Text,
+    pub payload: Bytes,
+    pub retain: bool,
+    /// A retained value that was sent because of a subscription, not because it was just published.
+    pub is_replay: bool,
+    /// The size of a payload that was too large to keep.
+    pub oversize: Option<u64>,
+    pub properties: Option<Box<Properties>>,
+}
+
+struct Kept {
+    number: u64,
+    cost: usize,
+    message: Message,
+}
+
+pub struct Subscriber {
+    id: u64,
+    /// The user of the link that it belongs to.
+    pub user: u64,
+    pub interest: Interest,
+    kept: VecDeque<Kept>,
+    taken: usize,
+    held_changed: bool,
+    arrived: Rc<Notify>,
+    /// Set once it has left, to when no successor is expected any more.
+    expires: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    pub subscribers: Vec<Subscriber>,
+    /// The acknowledgements owed on this connection: each one's arrival number, packet type and packet id.
+    owed: VecDeque<(u64, u8, u16)>,
+    arrivals: u64,
+    bytes: usize,
+    block: BytesMut,
+}
+
+impl Inbox {
+    pub fn join(&mut self, user: u64, interest: Interest) -> (u64, Rc<Notify>) {
+        let is_predecessor = |it: &Subscriber| it.expires.is_some() && it.interest.name == interest.name;
+        let predecessor = self.subscribers.iter().position(is_predecessor).map(|at| self.subscribers.remove(at));
+        let (id, mut kept) = predecessor.map_or((user, VecDeque::new()), |it| (it.id, it.kept));
+        kept.retain(|kept| {
+            let is_wanted = interest.filters.iter().any(|filter| filter.matches(&kept.message.topic));
+            self.bytes -= if is_wanted { 0 } else { kept.cost };
+            is_wanted
+        });
+        let arrived = Rc::new(Notify::new());
+        let subscriber = Subscriber {
+            id,
+            user,
+            interest,
+            kept,
+            taken: 0,
+            held_changed: true,
+            arrived: arrived.clone(),
+            expires: None,
+        };
+        self.subscribers.push(subscriber);
+        (id, arrived)
+    }
+
+    pub fn leave(&mut self, id: u64, expires: Instant) {
+        self.subscribers.iter_mut().filter(|it| it.id == id).for_each(|it| it.expires = Some(expires));
+    }
+
+    pub fn next_expiry(&self) -> Option<Instant> {
+        self.subscribers.iter().filter_map(|it| it.expires).min()
+    }
+
+    /// Forgets the subscribers that nobody has taken over, and says how many messages went with them.
+    pub fn expire(&mut self, now: Instant) -> u64 {
+        let gone = self.subscribers.extract_if(.., |it| it.expires.is_some_and(|expires| expires <= now));
+        gone.flat_map(|subscriber| subscriber.kept).map(|kept| self.bytes -= kept.cost).count() as u64
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes + self.owed.len() * size_of::<(u64, u8, u16)>() >= INTAKE_BYTES
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0 && self.owed.is_empty()
+    }
+
+    pub fn max_size(&self) -> u64 {
+        self.subscribers.iter().map(|it| it.interest.max_size).max().unwrap_or_default()
+    }
+
+    /// Copies a payload, so that no record keeps the read buffer alive.
+    pub fn copy(&mut self, payload: &[u8]) -> Bytes {
+        if payload.len() > BLOCK_BYTES / 4 {
+            return Bytes::copy_from_slice(payload);
+        }
+        if self.block.capacity() < payload.len() {
+            self.block = BytesMut::with_capacity(BLOCK_BYTES);
+        }
+        self.block.extend_from_slice(payload);
+        self.block.split().freeze()
+    }
+
+    /// Notes an arrival, whose acknowledgement waits for all who are then given it.
+    pub fn owe(&mut self, qos: u8, id: u16) {
+        self.arrivals += 1;
+        if qos > 0 {
+            // QoS 2 comes only from a session that another program left behind.
+            self.owed.push_back((self.arrivals, if qos == 1 { frame::PUBACK } else { frame::PUBREC }, id));
+        }
+    }
+
+    pub fn owe_completion(&mut self, id: u16) {
+        self.owed.push_back((self.arrivals, frame::PUBCOMP, id));
+    }
+
+    /// Gives the latest arrival to each subscriber that `wants` it. If none does, it is given back.
+    pub fn deliver(
+        &mut self,
+        message: Message,
+        size: usize,
+        wants: impl Fn(&Interest, &Message) -> bool,
+    ) -> Option<Message> {
+        let (number, cost) = (self.arrivals, size + size_of::<Kept>());
+        let mut give = |subscriber: &mut Subscriber, message| {
+            if subscriber.taken == subscriber.kept.len() {
+                subscriber.arrived.notify_one();
+            }
+            subscriber.kept.push_back(Kept { number, cost, message });
+            self.bytes += cost;
+        };
+        let mut takers = self.subscribers.iter_mut().filter(|it| wants(&it.interest, &message));
+        let Some(first) = takers.next() else { return Some(message) };
+        takers.for_each(|other| give(other, message.clone()));
+        give(first, message);
+        None
+    }
+
+    pub fn has_news(&self, id: u64) -> bool {
+        self.subscribers.iter().any(|it| it.id == id && (it.held_changed || it.taken < it.kept.len()))
+    }
+
+    /// Gives the arrival number of the last message that was taken.
+    pub fn take(&mut self, id: u64, mut take: impl FnMut(&Message) -> bool) -> Option<u64> {
+        let subscriber = self.subscribers.iter_mut().find(|it| it.id == id)?;
+        let count = subscriber.kept.range(subscriber.taken..).take_while(|kept| take(&kept.message)).count();
+        subscriber.taken += count;
+        (count > 0).then(|| subscriber.kept[subscriber.taken - 1].number)
+    }
+
+    pub fn acknowledge(&mut self, id: u64, last: u64) {
+        let Some(subscriber) = self.subscribers.iter_mut().find(|it| it.id == id) else { return };
+        let count = subscriber.kept.partition_point(|kept| kept.number <= last);
+        self.bytes -= subscriber.kept.drain(..count).map(|kept| kept.cost).sum::<usize>();
+        subscriber.taken = subscriber.taken.saturating_sub(count);
+    }
+
+    pub fn write_acks(&mut self, out: &mut Vec<u8>) {
+        let oldest_kept = self.subscribers.iter().filter_map(|it| it.kept.front()).map(|kept| kept.number).min();
+        let count = self.owed.partition_point(|(number, ..)| oldest_kept.is_none_or(|oldest| *number < oldest));
+        self.owed.drain(..count).for_each(|(_, kind, id)| frame::write_ack(out, kind, id));
+    }
+
+    /// Messages stay, since the broker may have lost its copy.
+    pub fn connection_lost(&mut self) {
+        self.owed.clear();
+    }
+
+    pub fn announce_held_changed(&mut self) {
+        for subscriber in &mut self.subscribers {
+            subscriber.held_changed = true;
+            subscriber.arrived.notify_one();
+        }
+    }
+
+    pub fn take_held_changed(&mut self, id: u64) -> bool {
+        self.subscribers.iter_mut().any(|it| it.id == id && std::mem::take(&mut it.held_changed))
+    }
+}

@@ -1,0 +1,175 @@
+//! The source that subscribes to topics.
+
+mod stored;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use weirgate_core::record::{ERROR, FAILED_IN, PARTIAL};
+use weirgate_core::settings::{Description, Emits, Objections};
+use weirgate_core::{ByteSize, Map, Port, Progress, Session, Settings, Source, Text};
+
+use crate::link::{Interest, Message, Retained, Subscription};
+use crate::topic::Filter;
+use crate::{Connection, Link, Qos, properties};
+
+/// Records of one topic share their attributes, for this many topics of up to this length.
+const CACHED_TOPICS: usize = 2048;
+const CACHED_TOPIC_BYTES: usize = 256;
+
+/// Subscribes to MQTT topics. A message is acknowledged to the broker only once it is stored.
+///
+/// It sets the attributes `topic` and `retain`, and one for each `{capture}` in the filter. An MQTT 5 message may add
+/// `content_type`, `response_topic`, `correlation_data`, `user_properties`, `message_expiry` and `utf8`.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MqttInSettings {
+    /// The broker.
+    connection: Connection,
+    /// Topic filters. A level written `{name}` matches like `+`, and becomes the attribute of that name.
+    topics: Vec<Filter>,
+    /// At 0 the broker does not wait for the agent, so a crash or an outage loses messages.
+    #[serde(default)]
+    qos: Qos,
+    /// What to do with the retained values that the broker sends to a new subscription.
+    #[serde(default)]
+    retained: Retained,
+    /// A larger message is not read into memory. It leaves a dead letter that names its topic and size.
+    #[serde(default = "default_max_message_size")]
+    max_message_size: ByteSize,
+}
+
+fn default_max_message_size() -> ByteSize {
+    ByteSize(8 << 20)
+}
+
+impl Settings for MqttInSettings {
+    fn check(&self, objections: &mut Objections) {
+        self.connection.check("connection", objections);
+        if self.topics.is_empty() {
+            objections.error("topics", "there is no topic to subscribe to", "write a filter like sensors/#");
+        }
+        let is_taken = |name: &&str| {
+            properties::ATTRIBUTES.contains(name) || ["id", "time", ERROR, FAILED_IN, PARTIAL].contains(name)
+        };
+        for name in self.topics.iter().flat_map(Filter::capture_names).filter(is_taken) {
+            let message = format!("`attr.{name}` already has a meaning, so `{{{name}}}` cannot be captured");
+            objections.error("topics", message, format!("choose another name, such as {{device_{name}}}"));
+        }
+    }
+
+    fn describe(&self) -> Description {
+        Description { emits: Emits::Unparsed, resources: self.connection.resources(), ..Description::default() }
+    }
+}
+
+pub struct MqttIn {
+    subscription: Subscription,
+    recorder: Recorder,
+}
+
+impl Source for MqttIn {
+    type Settings = MqttInSettings;
+
+    fn open(settings: Arc<MqttInSettings>, session: &Session) -> Result<Self> {
+        let context = session.context();
+        let max_size = settings.max_message_size.0.min(context.importer.limit);
+        let subscription = Link::open(&settings.connection, &context.device, &context.monitor)?.subscribe(Interest {
+            name: context.name.clone(),
+            filters: settings.topics.clone(),
+            qos: settings.qos,
+            retained: settings.retained,
+            max_size,
+            held: stored::held(session),
+        });
+        Ok(Self { subscription, recorder: Recorder { settings, max_size, attributes: HashMap::new() } })
+    }
+
+    async fn read(&mut self, session: &mut Session) -> Result<Progress> {
+        loop {
+            self.subscription.wait().await;
+            let has_stored = self.subscription.take_held().is_some_and(|held| stored::set_held(session, &held));
+            let origin = self.subscription.link().address();
+            let receipt = self.subscription.take(|message| {
+                let has_room = !session.is_full();
+                if has_room {
+                    self.recorder.record(session, &origin, message);
+                }
+                has_room
+            });
+            match receipt {
+                Some(receipt) => session.after_commit(|| receipt.acknowledge()),
+                None if has_stored => {}
+                None => continue,
+            }
+            return Ok(Progress::More);
+        }
+    }
+
+    async fn close(self) {
+        self.subscription.link().flush().await;
+    }
+}
+
+/// Turns messages into records.
+struct Recorder {
+    settings: Arc<MqttInSettings>,
+    max_size: u64,
+    /// By topic, for a message that is retained and for one that is not.
+    attributes: HashMap<Text, [Map; 2]>,
+}
+
+impl Recorder {
+    fn record(&mut self, session: &mut Session, origin: &str, message: &Message) {
+        if message.retain && !self.wants_retained(session, message) {
+            return session.count("retained_skipped", 1);
+        }
+        let mut attributes = self.attributes(message);
+        if let Some(properties) = &message.properties {
+            properties::to_attributes(properties, &mut attributes);
+        }
+        let size = message.oversize.unwrap_or(message.payload.len() as u64);
+        if size <= self.max_size {
+            let record = session.receive(origin, message.payload.clone(), attributes);
+            return session.emit(record, Port::SUCCESS);
+        }
+        attributes.insert(PARTIAL, true);
+        let record = session.receive(origin, "", attributes);
+        let limit = match ByteSize(self.max_size) {
+            limit if limit == self.settings.max_message_size => format!("the `max_message_size` of {limit}"),
+            limit => format!("the {limit} that this flow's queues can take"),
+        };
+        session.fail(record, format!("the message on `{}` has {size} bytes, over {limit}", message.topic));
+    }
+
+    fn wants_retained(&self, session: &mut Session, message: &Message) -> bool {
+        match self.settings.retained {
+            Retained::Always => true,
+            Retained::Never => !message.is_replay,
+            Retained::Once => stored::note_retained(session, message) || !message.is_replay,
+        }
+    }
+
+    fn attributes(&mut self, message: &Message) -> Map {
+        let (topic, slot) = (message.topic.as_str(), usize::from(message.retain));
+        if let Some(known) = self.attributes.get(topic).map(|pair| &pair[slot]).filter(|known| !known.is_empty()) {
+            return known.clone();
+        }
+        let mut entries =
+            vec![(properties::TOPIC.into(), topic.into()), (properties::RETAIN.into(), message.retain.into())];
+        if let Some(filter) = self.settings.topics.iter().find(|filter| filter.matches(topic)) {
+            entries.extend(filter.captures(topic).map(|(name, level)| (name.into(), level.into())));
+        }
+        let attributes = Map::from_distinct(entries);
+        if self.attributes.len() >= CACHED_TOPICS {
+            self.attributes.clear();
+        }
+        if topic.len() <= CACHED_TOPIC_BYTES {
+            self.attributes.entry(topic.into()).or_default()[slot] = attributes.clone();
+        }
+        attributes
+    }
+}

@@ -1,0 +1,84 @@
+//! What `mqtt_in` keeps across restarts. Each value is a version byte and postcard.
+//!
+//! Both kinds only save work or repeats, so a value that cannot be read counts as absent.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use weirgate_core::Session;
+
+use crate::link::{Held, Message, Terms};
+use crate::{Qos, stable_hash};
+
+const VERSION: u8 = 1;
+const SUBSCRIPTIONS: &str = "subscriptions";
+/// Retained values are remembered in 256 pages of this many topics. A full page forgets its least recent.
+const TOPICS_IN_PAGE: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+struct StoredHeld {
+    session: String,
+    filters: Vec<StoredFilter>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredFilter {
+    filter: String,
+    qos: u8,
+    no_local: bool,
+    tagged: bool,
+}
+
+/// The hash of each topic, and of its last retained payload.
+type StoredPage = Vec<([u8; 8], [u8; 8])>;
+
+fn load<T: DeserializeOwned>(session: &Session, key: &str) -> Option<T> {
+    postcard::from_bytes(session.state().get(key)?.strip_prefix(&[VERSION])?).ok()
+}
+
+fn store(session: &mut Session, key: &str, value: &impl Serialize) {
+    session.set_state(key, postcard::to_extend(value, vec![VERSION]).expect("a vector takes any write"));
+}
+
+pub fn held(session: &Session) -> Option<Held> {
+    let StoredHeld { session, filters } = load(session, SUBSCRIPTIONS)?;
+    let terms = filters.into_iter().map(|StoredFilter { filter, qos, no_local, tagged }| Terms {
+        filter,
+        qos: if qos == 0 { Qos::AtMostOnce } else { Qos::AtLeastOnce },
+        no_local,
+        tagged,
+    });
+    Some(Held { session, terms: terms.collect() })
+}
+
+/// True if that changes anything.
+pub fn set_held(session: &mut Session, new: &Held) -> bool {
+    let old = held(session).unwrap_or_default();
+    if old == *new || old.terms.is_empty() && new.terms.is_empty() {
+        return false;
+    }
+    let filters = new.terms.iter().cloned();
+    let filters = filters.map(|Terms { filter, qos, no_local, tagged }| StoredFilter {
+        filter,
+        qos: qos.into(),
+        no_local,
+        tagged,
+    });
+    store(session, SUBSCRIPTIONS, &StoredHeld { session: new.session.clone(), filters: filters.collect() });
+    true
+}
+
+/// Remembers a topic's retained value. True if it differs from the last.
+pub fn note_retained(session: &mut Session, message: &Message) -> bool {
+    let topic = stable_hash(0, message.topic.as_bytes()).to_le_bytes();
+    let payload = stable_hash(message.oversize.unwrap_or_default(), &message.payload).to_le_bytes();
+    let key = format!("retained/{:02x}", topic[0]);
+    let mut page: StoredPage = load(session, &key).unwrap_or_default();
+    if page.contains(&(topic, payload)) {
+        return false;
+    }
+    page.retain(|(known, _)| *known != topic);
+    page.insert(0, (topic, payload));
+    page.truncate(TOPICS_IN_PAGE);
+    store(session, &key, &page);
+    true
+}

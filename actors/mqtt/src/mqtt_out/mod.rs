@@ -1,0 +1,193 @@
+//! The sink that publishes records.
+
+mod compose;
+mod courier;
+mod rate;
+mod suspicion;
+
+use std::num::NonZeroU32;
+use std::rc::Rc;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize, Serializer};
+use weirgate_core::settings::{Description, IndexMap, Objections};
+use weirgate_core::{ByteSize, Context, Parcel, Period, Settings, Sink, Template, Text};
+
+use self::courier::Courier;
+use self::rate::RateLimit;
+use crate::connection::text_setting;
+use crate::{Connection, Link, Qos, Version, topic};
+
+/// How long a sink that is closing waits for the answers to what it has sent, which saves sending it again.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Publishes each record to an MQTT broker. A record leaves the queue only when the broker has accepted it.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MqttOutSettings {
+    /// The broker.
+    connection: Connection,
+    /// Where to publish. A field of the record must fit in one level, unless it is marked `| safe`.
+    topic: Template,
+    /// At 0 a record leaves the queue once it is written to the socket, and a broken connection loses it.
+    #[serde(default)]
+    qos: Qos,
+    /// Whether the broker keeps the message for later subscribers. `keep` follows the attribute `retain`.
+    #[serde(default)]
+    retain: Retain,
+    /// The most messages to send in a second.
+    rate_limit: Option<NonZeroU32>,
+    /// A record whose payload is larger than this, as it would be sent, fails.
+    max_message_size: Option<ByteSize>,
+    /// How long a message is of use, counted from when it was received. One that outlives this in the queue is dropped.
+    message_expiry: Option<Period>,
+    /// The MQTT 5 content type.
+    content_type: Option<Template>,
+    /// The MQTT 5 response topic.
+    response_topic: Option<Template>,
+    /// The MQTT 5 correlation data.
+    correlation_data: Option<Template>,
+    /// MQTT 5 user properties, by name.
+    #[serde(default)]
+    #[schemars(skip_serializing_if = "IndexMap::is_empty", !default)]
+    user_properties: IndexMap<String, Template>,
+    /// Pass on the MQTT 5 properties and expiry that a record came with, where no setting replaces them.
+    #[serde(default = "yes")]
+    keep_properties: bool,
+}
+
+fn yes() -> bool {
+    true
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Retain {
+    #[default]
+    No,
+    Yes,
+    Keep,
+}
+
+text_setting!(Retain, { "enum": [false, true, "keep"] });
+
+impl FromStr for Retain {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_lowercase().as_str() {
+            "false" | "no" | "off" => Ok(Self::No),
+            "true" | "yes" | "on" => Ok(Self::Yes),
+            "keep" => Ok(Self::Keep),
+            _ => Err(format!("`{text}` is not a choice here\nwrite true, false or keep")),
+        }
+    }
+}
+
+impl Serialize for Retain {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if *self == Self::Keep {
+            serializer.serialize_str("keep")
+        } else {
+            serializer.serialize_bool(*self == Self::Yes)
+        }
+    }
+}
+
+impl MqttOutSettings {
+    /// The first key in use that only MQTT 5 can carry.
+    fn property_key(&self) -> Option<&'static str> {
+        let keys = [
+            ("content_type", self.content_type.is_some()),
+            ("response_topic", self.response_topic.is_some()),
+            ("correlation_data", self.correlation_data.is_some()),
+            ("user_properties", !self.user_properties.is_empty()),
+        ];
+        keys.into_iter().find_map(|(key, is_set)| is_set.then_some(key))
+    }
+}
+
+impl Settings for MqttOutSettings {
+    fn check(&self, objections: &mut Objections) {
+        self.connection.check("connection", objections);
+        for (key, template) in [("topic", Some(&self.topic)), ("response_topic", self.response_topic.as_ref())] {
+            let Some(template) = template else { continue };
+            let mut fixed =
+                template.as_constant().into_iter().chain(template.literals().filter(|text| !text.is_empty()));
+            if let Err(fault) = fixed.try_for_each(topic::check_name) {
+                objections.error(
+                    key,
+                    format!("the topic {fault}"),
+                    "a message goes to one topic, like up/{{ attr.topic }}",
+                );
+            } else if template.literals().any(|text| text.contains('{') && text.contains('}')) {
+                let help = "for a field write {{ name }}, and for a captured level {{ attr.name }}";
+                objections.warning(key, "single braces are sent as they are", help);
+            }
+        }
+        if let Some(key) = self.property_key().filter(|_| self.connection.version == Version::V3) {
+            objections.error(key, format!("MQTT 3.1.1 cannot carry `{key}`"), "remove it, or use `version: 5`");
+        }
+        if self.message_expiry.is_some_and(|expiry| expiry.0.is_zero()) {
+            objections.error("message_expiry", "every message would expire at once", "leave the key out for no expiry");
+        }
+    }
+
+    fn describe(&self) -> Description {
+        Description { resources: self.connection.resources(), ..Description::default() }
+    }
+}
+
+pub struct MqttOut {
+    link: Link,
+    courier: Rc<Courier>,
+    rate_limit: Option<RateLimit>,
+}
+
+impl Sink for MqttOut {
+    type Settings = MqttOutSettings;
+
+    fn open(settings: Arc<MqttOutSettings>, context: &Context) -> Result<Self> {
+        let link = Link::open(&settings.connection, &context.device, &context.monitor)?;
+        let rate_limit = settings.rate_limit.map(|rate| RateLimit::new(rate, Instant::now()));
+        let courier = Rc::new(Courier::new(settings, context));
+        link.attach(courier.clone());
+        Ok(Self { link, courier, rate_limit })
+    }
+
+    fn destination(&self) -> Text {
+        self.link.address()
+    }
+
+    async fn ready(&mut self) -> Result<usize> {
+        let Some(rate_limit) = &mut self.rate_limit else {
+            self.link.connected().await;
+            return Ok(usize::MAX);
+        };
+        // Records that piled up behind a slow broker would leave in a burst.
+        self.courier.all_sent().await;
+        self.link.connected().await;
+        loop {
+            match rate_limit.allowance(Instant::now()) {
+                Ok(allowed) => return Ok(allowed),
+                Err(wait) => tokio::time::sleep(wait).await,
+            }
+        }
+    }
+
+    async fn send(&mut self, parcel: Parcel) -> Result<()> {
+        if let Some(rate_limit) = &mut self.rate_limit {
+            rate_limit.spend(parcel.records().len(), Instant::now());
+        }
+        self.courier.hold(parcel);
+        self.link.wake();
+        Ok(())
+    }
+
+    async fn close(self) {
+        _ = tokio::time::timeout(CLOSING_PATIENCE, self.courier.finish()).await;
+    }
+}
