@@ -1,5 +1,6 @@
 //! The built-in processors. Each is one module, its tests and one line in its folder's `register`.
 
+mod folder;
 pub mod formats;
 mod sinks;
 mod sources;

@@ -1,1 +1,9 @@
-pub fn register(_registry: &mut weirgate_core::Registry) {}
+mod file_out;
+mod line;
+mod stdout;
+mod worker;
+
+pub fn register(registry: &mut weirgate_core::Registry) {
+    registry.sink::<file_out::FileOut>("file_out");
+    registry.sink::<stdout::Stdout>("stdout");
+}

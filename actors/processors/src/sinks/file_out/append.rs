@@ -1,0 +1,120 @@
+//! Appending lines to one file, and rotating it.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+
+use rustix::fs::{AtFlags, Dir, OFlags, renameat, unlinkat};
+use rustix::io::Errno;
+use weirgate_core::Timestamp;
+
+use super::Rotation;
+use super::place::Place;
+use crate::sinks::line::{Line, buffered};
+
+const NUMBER_DIGITS: usize = 6;
+
+/// Dropping it takes back what was not synced, so a retry after a full disk leaves no half line and no repeat.
+pub struct Appender<'a> {
+    place: &'a Place<'a>,
+    /// `None` only while it is being dropped.
+    out: Option<BufWriter<File>>,
+    size: u64,
+    /// The size to go back to, if anything was appended since the last sync.
+    undo: Option<u64>,
+    /// A crash cut the last line short.
+    is_torn: bool,
+    is_device: bool,
+    modified_second: i64,
+}
+
+impl<'a> Appender<'a> {
+    pub fn open(place: &'a Place<'a>) -> io::Result<Self> {
+        let file = place.open(place.name, OFlags::RDWR | OFlags::APPEND)?;
+        let metadata = file.metadata()?;
+        let (size, is_device) = (metadata.len(), place.is_fixed && metadata.file_type().is_char_device());
+        if !metadata.is_file() && !is_device {
+            let message = "it is not a regular file; for a pipe, use `stdout`";
+            return Err(if place.is_fixed { io::Error::other(message) } else { Errno::NXIO.into() });
+        }
+        let mut last = *b"\n";
+        match size.checked_sub(1) {
+            Some(end) => file.read_exact_at(&mut last, end)?,
+            // Before its first byte, so that a file with content always has a synced name.
+            None => place.sync()?,
+        }
+        let (out, is_torn) = (Some(buffered(file)), last != *b"\n");
+        Ok(Self { place, out, size, undo: None, is_torn, is_device, modified_second: metadata.mtime() })
+    }
+
+    pub fn append(&mut self, line: &mut Line) -> io::Result<()> {
+        self.undo.get_or_insert(self.size);
+        if std::mem::take(&mut self.is_torn) {
+            self.out().write_all(b"\n")?;
+            self.size += 1;
+        }
+        self.size += line.write_to(self.out())?;
+        Ok(())
+    }
+
+    pub fn sync(&mut self) -> io::Result<()> {
+        self.out().flush()?;
+        if !self.is_device {
+            self.out().get_ref().sync_data()?;
+        }
+        self.undo = None;
+        Ok(())
+    }
+
+    pub fn has_room(&self, rotation: Rotation, more: u64) -> bool {
+        self.size == 0 || self.is_device || rotation.size.is_none_or(|limit| self.size + more <= limit.0)
+    }
+
+    /// Judged by the time of the last write, so it needs no state and holds across restarts.
+    pub fn is_from_another_period(&self, rotation: Rotation, now: Timestamp) -> bool {
+        let differs = |seconds: i64| self.modified_second.div_euclid(seconds) < now.as_second().div_euclid(seconds);
+        self.size > 0 && rotation.every.is_some_and(|every| differs(every.0.as_secs() as i64))
+    }
+
+    /// Gives the file the next number, deletes the oldest, and opens a new one.
+    pub fn rotate(self, rotation: Rotation) -> io::Result<Self> {
+        let Place { folder, name, .. } = self.place;
+        let numbered = |number: u64| format!("{name}.{number:0NUMBER_DIGITS$}");
+        let mut rotated = Vec::new();
+        for entry in Dir::read_from(folder)? {
+            let entry = entry?;
+            let number = entry.file_name().to_str().ok().and_then(|other| rotated_number(name, other));
+            rotated.extend(number.map(|number| (number, entry.file_name().to_string_lossy().into_owned())));
+        }
+        rotated.sort();
+        let next = rotated.last().map_or(1, |(last, _)| last + 1);
+        renameat(folder, *name, folder, numbered(next))?;
+        rotated.push((next, numbered(next)));
+        for (_, old) in rotated.iter().rev().skip(rotation.keep.unwrap_or(usize::MAX)) {
+            unlinkat(folder, old, AtFlags::empty())?;
+        }
+        Self::open(self.place)
+    }
+
+    fn out(&mut self) -> &mut BufWriter<File> {
+        self.out.as_mut().expect("it is taken only on drop")
+    }
+}
+
+impl Drop for Appender<'_> {
+    fn drop(&mut self) {
+        if let (Some((file, _unwritten)), Some(size)) = (self.out.take().map(BufWriter::into_parts), self.undo) {
+            // If this fails too, the next open finds a torn line and ends it.
+            _ = file.set_len(size);
+        }
+    }
+}
+
+/// The number in `NAME.000042`, also once it has been compressed to `NAME.000042.gz`.
+fn rotated_number(name: &str, other: &str) -> Option<u64> {
+    let suffix = other.strip_prefix(name)?.strip_prefix('.')?;
+    let digits = suffix.strip_suffix(".gz").unwrap_or(suffix);
+    // Eight digits are more likely someone's date.
+    let is_ours = (NUMBER_DIGITS..8).contains(&digits.len()) && digits.bytes().all(|it| it.is_ascii_digit());
+    digits.parse().ok().filter(|_| is_ours)
+}

@@ -1,0 +1,52 @@
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use weirgate_core::{Context, Parcel, Record, Settings, Sink, Text};
+
+use super::line::{Line, LineBreaks, buffered};
+use super::worker::Worker;
+
+/// Prints each record as a line on standard output. While nothing reads it, records wait in the queue.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct StdoutSettings {
+    /// What to do with line breaks inside an unparsed record.
+    #[serde(default)]
+    line_breaks: LineBreaks,
+}
+
+impl Settings for StdoutSettings {}
+
+pub struct Stdout(Worker);
+
+impl Sink for Stdout {
+    type Settings = StdoutSettings;
+
+    fn open(settings: Arc<StdoutSettings>, _: &Context) -> Result<Self> {
+        let write = move |records: &[Record], _: &mut _| {
+            print(records, settings.line_breaks).context("cannot write to standard output")
+        };
+        Worker::spawn("stdout", write).map(Self)
+    }
+
+    fn destination(&self) -> Text {
+        "stdout".into()
+    }
+
+    async fn send(&mut self, parcel: Parcel) -> Result<()> {
+        self.0.send(parcel).await
+    }
+}
+
+/// The lock keeps the lines of two sinks apart.
+fn print(records: &[Record], breaks: LineBreaks) -> io::Result<()> {
+    let (mut out, mut line) = (buffered(io::stdout().lock()), Line::new(breaks));
+    for record in records {
+        line.load(&record.content)?;
+        line.write_to(&mut out)?;
+    }
+    out.flush()
+}
