@@ -16,6 +16,8 @@ pub struct Compiler {
     pub locals: Vec<Text>,
     /// Set when a term reads the record's content, which comes from outside.
     pub reads_content: bool,
+    /// Like `reads_content`, but never cleared, and not set by a local.
+    pub names_content: bool,
 }
 
 type Compiled<T = Term> = Result<T, String>;
@@ -220,6 +222,7 @@ impl Compiler {
             (_, field) => Term::Field(field.into()),
         };
         self.reads_content = true;
+        self.names_content |= !matches!(term, Term::Local(_));
         term
     }
 }

@@ -24,6 +24,7 @@ use crate::{Record, Text, Value, json};
 pub struct Expression {
     source: Text,
     term: Term,
+    reads_content: bool,
 }
 
 text_schema!(Expression, "expression", ["string", "number", "boolean"]);
@@ -45,11 +46,18 @@ impl FromStr for Expression {
 impl Expression {
     fn compile(source: &str, syntax_help: &str) -> Result<Self, String> {
         let tree = minijinja::machinery::parse_expr(source).map_err(|error| syntax_error(&error, syntax_help))?;
-        Ok(Self { source: source.into(), term: Compiler::default().term(&tree)? })
+        let mut compiler = Compiler::default();
+        let term = compiler.term(&tree)?;
+        Ok(Self { source: source.into(), term, reads_content: compiler.names_content })
     }
 
     pub fn source(&self) -> &str {
         &self.source
+    }
+
+    /// Whether it names `this` or a field.
+    pub fn reads_content(&self) -> bool {
+        self.reads_content
     }
 
     /// The error is a reason fit for a dead letter.

@@ -19,6 +19,7 @@ const MAX_BYTES: usize = 16 << 20;
 pub struct Template {
     source: Text,
     parts: Vec<Part>,
+    reads_content: bool,
 }
 
 text_schema!(Template, "template", ["string", "number", "boolean"]);
@@ -57,13 +58,20 @@ impl FromStr for Template {
         let help = "each `{{` needs its `}}`, and text inside them needs quotes";
         let syntax = SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(|error| error.to_string())?;
         let tree = minijinja::machinery::parse(source, "", syntax).map_err(|error| syntax_error(&error, help))?;
-        Ok(Self { source: source.into(), parts: Compiler::default().block(&[tree])? })
+        let mut compiler = Compiler::default();
+        let parts = compiler.block(&[tree])?;
+        Ok(Self { source: source.into(), parts, reads_content: compiler.names_content })
     }
 }
 
 impl Template {
     pub fn source(&self) -> &str {
         &self.source
+    }
+
+    /// Whether it names `this` or a field.
+    pub fn reads_content(&self) -> bool {
+        self.reads_content
     }
 
     /// The text, if it is the same for every record.

@@ -110,6 +110,11 @@ impl Session {
         self.derive(EventKind::Clone, &[record], record.content.clone())
     }
 
+    /// Counts content that a source wrote into a record after making it, towards the batch's size.
+    pub fn add_made(&mut self, bytes: u64) {
+        self.work.made.1 += bytes;
+    }
+
     /// Whether a source has made enough for one batch.
     pub fn is_full(&self) -> bool {
         let (records, bytes) = self.work.made;
