@@ -1,4 +1,6 @@
 //! Text formats that several processors read.
 
 pub mod csv;
+pub mod key_value;
+pub mod parts;
 pub mod scalar;

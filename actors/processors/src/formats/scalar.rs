@@ -115,7 +115,7 @@ fn is_grouped(whole: &str) -> bool {
         && groups.all(|group| is_digits(group) && group.len() == 3)
 }
 
-fn is_digits(text: &str) -> bool {
+pub fn is_digits(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 

@@ -1,1 +1,5 @@
-pub fn register(_registry: &mut weirgate_core::Registry) {}
+mod generate;
+
+pub fn register(registry: &mut weirgate_core::Registry) {
+    registry.source::<generate::Generate>("generate");
+}

@@ -1,1 +1,16 @@
-pub fn register(_registry: &mut weirgate_core::Registry) {}
+mod dedupe;
+mod field_path;
+mod filter;
+mod parse;
+mod route;
+mod set;
+mod split;
+
+pub fn register(registry: &mut weirgate_core::Registry) {
+    registry.transform::<parse::Parse>("parse");
+    registry.transform::<filter::Filter>("filter");
+    registry.transform::<set::Set>("set");
+    registry.transform::<route::Route>("route");
+    registry.transform::<split::Split>("split");
+    registry.transform::<dedupe::Dedupe>("dedupe");
+}

@@ -3,7 +3,8 @@
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
 pub struct Cutter {
-    reader: Reader,
+    /// Built at the first quote, since that takes longer than reading a short row.
+    unquoter: Option<Reader>,
     delimiter: u8,
     /// The cells of the last row, unquoted and joined, and where each ends.
     joined: Vec<u8>,
@@ -12,7 +13,7 @@ pub struct Cutter {
 
 impl Cutter {
     pub fn new(delimiter: u8) -> Self {
-        Self { reader: ReaderBuilder::new().delimiter(delimiter).build(), delimiter, joined: vec![], ends: vec![] }
+        Self { unquoter: None, delimiter, joined: vec![], ends: vec![] }
     }
 
     pub fn row_end(&mut self, text: &[u8]) -> Option<usize> {
@@ -42,7 +43,6 @@ impl Cutter {
 
     /// Reads the cells of the first row. Gives its length if it ended, and whether its quotes were in order.
     fn scan(&mut self, text: &[u8]) -> (Option<usize>, bool) {
-        self.reader.reset();
         self.ends.clear();
         let (mut at, mut well_quoted) = (0, true);
         loop {
@@ -65,13 +65,23 @@ impl Cutter {
     }
 
     fn read_cell(&mut self, text: &[u8], start: usize) -> (ReadFieldResult, usize, usize) {
+        if !text.starts_with(b"\"") {
+            let end = memchr::memchr3(self.delimiter, b'\n', b'\r', text);
+            let cell = &text[..end.unwrap_or(text.len())];
+            self.joined.truncate(start);
+            self.joined.extend_from_slice(cell);
+            let ended = end.map(|end| ReadFieldResult::Field { record_end: text[end] != self.delimiter });
+            return (ended.unwrap_or(ReadFieldResult::InputEmpty), end.map_or(cell.len(), |end| end + 1), cell.len());
+        }
+        let unquoter = self.unquoter.get_or_insert_with(|| ReaderBuilder::new().delimiter(self.delimiter).build());
+        unquoter.reset();
         let (mut read, mut written) = (0, 0);
         // To csv-core, empty input is the end of the file.
         while read < text.len() {
             if self.joined.len() <= start + written {
                 self.joined.resize((start + written) * 2 + 256, 0);
             }
-            let (result, more_read, more) = self.reader.read_field(&text[read..], &mut self.joined[start + written..]);
+            let (result, more_read, more) = unquoter.read_field(&text[read..], &mut self.joined[start + written..]);
             (read, written) = (read + more_read, written + more);
             if result != ReadFieldResult::OutputFull {
                 return (result, read, written);
