@@ -1,10 +1,10 @@
 //! Appending lines to one file, and rotating it.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 
-use rustix::fs::{AtFlags, Dir, OFlags, renameat, unlinkat};
+use rustix::fs::{AtFlags, Dir, OFlags, renameat, statat, unlinkat};
 use rustix::io::Errno;
 use weirgate_core::Timestamp;
 
@@ -30,8 +30,7 @@ pub struct Appender<'a> {
 
 impl<'a> Appender<'a> {
     pub fn open(place: &'a Place<'a>) -> io::Result<Self> {
-        let file = place.open(place.name, OFlags::RDWR | OFlags::APPEND)?;
-        let metadata = file.metadata()?;
+        let (file, metadata) = lock(place)?;
         let (size, is_device) = (metadata.len(), place.is_fixed && metadata.file_type().is_char_device());
         if !metadata.is_file() && !is_device {
             let message = "it is not a regular file; for a pipe, use `stdout`";
@@ -93,7 +92,9 @@ impl<'a> Appender<'a> {
         for (_, old) in rotated.iter().rev().skip(rotation.keep.unwrap_or(usize::MAX)) {
             unlinkat(folder, old, AtFlags::empty())?;
         }
-        Self::open(self.place)
+        let place = self.place;
+        drop(self);
+        Self::open(place)
     }
 
     fn out(&mut self) -> &mut BufWriter<File> {
@@ -106,6 +107,21 @@ impl Drop for Appender<'_> {
         if let (Some((file, _unwritten)), Some(size)) = (self.out.take().map(BufWriter::into_parts), self.undo) {
             // If this fails too, the next open finds a torn line and ends it.
             _ = file.set_len(size);
+        }
+    }
+}
+
+/// Two sinks may name one file: they take turns, and one may find that the other has rotated it meanwhile.
+fn lock(place: &Place) -> io::Result<(File, Metadata)> {
+    loop {
+        let file = place.open(place.name, OFlags::RDWR | OFlags::APPEND)?;
+        // A file system without locks still serves a single sink.
+        _ = file.lock();
+        let metadata = file.metadata()?;
+        match statat(&place.folder, place.name, AtFlags::empty()) {
+            Ok(named) if named.st_ino == metadata.ino() => return Ok((file, metadata)),
+            Ok(_) | Err(Errno::NOENT) => {}
+            Err(error) => return Err(error.into()),
         }
     }
 }
