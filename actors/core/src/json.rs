@@ -93,7 +93,7 @@ pub fn number(text: &str) -> Value {
     }
 }
 
-fn significant_digits(number: &str) -> Text {
+pub(crate) fn significant_digits(number: &str) -> Text {
     let mantissa = number.split(['e', 'E']).next().unwrap_or_default();
     mantissa.trim_matches(['-', '0', '.']).chars().filter(char::is_ascii_digit).collect()
 }

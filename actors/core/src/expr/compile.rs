@@ -10,6 +10,9 @@ use super::library::{self, Call};
 use crate::settings::{Scope, suggest};
 use crate::{Map, Text, Value};
 
+/// Working out a term recurses, so its depth is bounded.
+const MAX_DEPTH: usize = 100;
+
 #[derive(Default)]
 pub struct Compiler {
     /// The names bound by enclosing `for` and `set` statements.
@@ -18,17 +21,42 @@ pub struct Compiler {
     pub reads_content: bool,
     /// Like `reads_content`, but never cleared, and not set by a local.
     pub names_content: bool,
+    /// Where the locals of the innermost `for` begin. A `set` changes one of those, and hides an outer one.
+    pub loop_start: usize,
+    /// Names that were first set inside an `if` which has ended.
+    pub ended: Vec<Text>,
+    depth: usize,
 }
 
 type Compiled<T = Term> = Result<T, String>;
 
 impl Compiler {
     pub fn term(&mut self, tree: &Expr) -> Compiled {
+        self.deeper(|compiler| compiler.convert(tree))
+    }
+
+    fn deeper<T>(&mut self, compile: impl FnOnce(&mut Self) -> Compiled<T>) -> Compiled<T> {
+        if self.depth == MAX_DEPTH {
+            return Err(format!("this nests deeper than {MAX_DEPTH} levels\nfor many choices, write `x in [a, b]`"));
+        }
+        self.depth += 1;
+        let compiled = compile(self);
+        self.depth -= 1;
+        compiled
+    }
+
+    fn convert(&mut self, tree: &Expr) -> Compiled {
         Ok(match tree {
             Expr::Const(constant) => Term::Constant(library::from_jinja(&constant.value)?),
             Expr::Var(_) | Expr::GetAttr(_) | Expr::GetItem(_) => self.named(tree)?,
             Expr::UnaryOp(unary) => match unary.op {
-                UnaryOpKind::Not => Term::Not(self.boxed(&unary.expr)?),
+                UnaryOpKind::Not => match &unary.expr {
+                    // `a not in b` is parsed as `not (a in b)` in one span, and a missing field would make that true.
+                    Expr::BinOp(inner) if matches!(inner.op, BinOpKind::In) && inner.span() == unary.span() => {
+                        Term::Compare(self.boxed(&inner.left)?, vec![(Comparison::NotIn, self.term(&inner.right)?)])
+                    }
+                    other => Term::Not(self.boxed(other)?),
+                },
                 UnaryOpKind::Neg => {
                     let minus_one = Box::new(Term::Constant(Value::Int(-1)));
                     Term::Arithmetic(Arithmetic::Multiply, minus_one, self.boxed(&unary.expr)?)
@@ -55,6 +83,21 @@ impl Compiler {
                     ("default" | "d", [CallArg::Pos(fallback)]) => {
                         Term::Default(Box::new(self.optional(subject)?), self.boxed(fallback)?)
                     }
+                    ("default" | "d", [CallArg::Pos(fallback), CallArg::Pos(Expr::Const(lax))])
+                        if lax.value.is_true() =>
+                    {
+                        let null = Box::new(Term::Constant(Value::Null));
+                        Term::Or(
+                            Box::new(Term::Default(Box::new(self.optional(subject)?), null)),
+                            self.boxed(fallback)?,
+                        )
+                    }
+                    ("default" | "d", _) => {
+                        return Err(
+                            "`default` takes a value\nwrite `default(0)`, or `default(0, true)` to replace null too"
+                                .into(),
+                        );
+                    }
                     ("safe", []) => {
                         let reads_content = self.reads_content;
                         let term = self.term(subject)?;
@@ -63,7 +106,10 @@ impl Compiler {
                     }
                     (name, arguments) => {
                         library::check_filter(name)?;
-                        self.call(&format!("a0 | {name}"), Some(subject), arguments)?
+                        // Left to minijinja, null would become 0 or "none".
+                        let takes_null = matches!(name, "tojson" | "bool");
+                        let guard = if takes_null { "" } else { "none if a0 is none else " };
+                        self.call(&format!("{guard}a0 | {name}"), Some(subject), arguments)?
                     }
                 }
             }
@@ -180,7 +226,7 @@ impl Compiler {
             Expr::GetItem(get) => (&get.expr, self.term(&get.subscript_expr)?),
             other => return Ok((self.term(other)?, "(…)".into())),
         };
-        let (parent, parent_name) = self.path(parent)?;
+        let (parent, parent_name) = self.deeper(|compiler| compiler.path(parent))?;
         let name = match &key {
             Term::Constant(Value::Text(key)) => format!("{parent_name}.{key}"),
             Term::Constant(index) => format!("{parent_name}[{index}]"),
@@ -211,6 +257,9 @@ impl Compiler {
         let device = Scope::device();
         let term = match (self.locals.iter().rposition(|local| local == name), name) {
             (Some(slot), _) => Term::Local(slot),
+            _ if self.ended.iter().any(|ended| ended == name) => {
+                return Term::Absent(format!("`{name}` is set only inside an `if`\nset it once above the `if` too"));
+            }
             (_, "attr") => return Term::Attributes,
             (_, "null") => return Term::Constant(Value::Null),
             (_, "vars") => return Term::Constant(device.vars.clone().into()),

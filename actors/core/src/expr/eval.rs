@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::FieldUse;
 use super::library::Call;
-use crate::{Content, Map, Record, Text, Value};
+use crate::{Content, Map, Record, Text, Value, json};
 
 #[derive(Debug)]
 pub enum Term {
@@ -144,8 +144,8 @@ impl Term {
             Self::Arithmetic(how, left, right) => Owned(how.apply(&*left.eval(frame)?, &*right.eval(frame)?)?),
             Self::Concat(left, right) => {
                 let mut text = String::new();
-                left.eval(frame)?.write_text(&mut text);
-                right.eval(frame)?.write_text(&mut text);
+                write_part(&*left.eval(frame)?, &mut text)?;
+                write_part(&*right.eval(frame)?, &mut text)?;
                 Owned(text.into())
             }
             Self::List(items) => Owned(eval_all(items, frame)?.into()),
@@ -165,6 +165,15 @@ impl Term {
             other => other.map(Some),
         }
     }
+}
+
+/// Appends a value to text that is being built. Null has no text, or it would pass for the word.
+pub fn write_part(value: &Value, out: &mut String) -> Result<(), String> {
+    if *value == Value::Null {
+        return Err("a value is null; `| tojson` writes that as `null`".into());
+    }
+    value.write_text(out);
+    Ok(())
 }
 
 fn eval_all<'a>(terms: &'a [Term], frame: &Frame<'a>) -> Evaluated<'a, Vec<Value>> {
@@ -231,9 +240,27 @@ fn order(left: &Value, right: &Value) -> Option<Option<Ordering>> {
         (Value::Text(_), Value::Time(_)) => order(right, left)?.map(Ordering::reverse),
         _ => match left.as_integer().zip(right.as_integer()) {
             Some((left, right)) => left.partial_cmp(&right),
-            None => left.as_float()?.partial_cmp(&right.as_float()?),
+            None => match left.as_float()?.partial_cmp(&right.as_float()?) {
+                Some(Ordering::Equal) => Some(break_tie(left, right)),
+                ordering => ordering,
+            },
         },
     })
+}
+
+/// Orders two numbers that round to the same float.
+fn break_tie(left: &Value, right: &Value) -> Ordering {
+    let whole = |value: &Value| match value {
+        Value::Float(float) if float.abs() < i128::MAX as f64 => Some(*float as i128),
+        other => other.as_integer(),
+    };
+    match (left, right) {
+        (Value::Decimal(left), Value::Decimal(right)) => {
+            let ordering = json::significant_digits(left).cmp(&json::significant_digits(right));
+            if left.starts_with('-') { ordering.reverse() } else { ordering }
+        }
+        _ => whole(left).zip(whole(right)).map_or(Ordering::Equal, |(left, right)| left.cmp(&right)),
+    }
 }
 
 fn equal(left: &Value, right: &Value) -> bool {

@@ -3,8 +3,8 @@
 use std::sync::{Arc, LazyLock};
 
 use jiff::tz::TimeZone;
-use minijinja::value::{Enumerator, Object, ObjectRepr, ValueKind};
-use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, Value as Jinja};
+use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, State, UndefinedBehavior, Value as Jinja};
 
 use crate::settings::suggest;
 use crate::{Map, Timestamp, Value, json};
@@ -25,6 +25,12 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment.add_filter("tojson", |value: &Jinja| {
         ours(value).map(|value| String::from_utf8_lossy(&json::to_vec(&value)).into_owned())
     });
+    // minijinja's own write `True` and `None`, and turn NaN into 0.
+    environment.add_filter("join", |items: &Jinja, between: Option<&str>| {
+        let texts = items.try_iter()?.map(|item| ours(&item).map(|item| item.to_string()));
+        Ok::<_, Error>(texts.collect::<Result<Vec<_>, _>>()?.join(between.unwrap_or_default()))
+    });
+    environment.add_filter("int", int);
     environment.add_filter("unix_ms", |time: &str| parse_time(time).map(Timestamp::as_millisecond));
     environment.add_filter("strftime", |time: &str, format: &str, zone: Option<&str>| {
         let zone = zone.map_or(Ok(TimeZone::UTC), TimeZone::get).map_err(invalid)?;
@@ -32,6 +38,17 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     });
     environment
 });
+
+fn int(state: &State, value: &Jinja, default: Option<Jinja>, base: Option<u32>, named: Kwargs) -> Result<Jinja, Error> {
+    let float = value.as_str().map_or_else(|| f64::try_from(value.clone()).ok(), |text| text.trim().parse().ok());
+    match float.filter(|float| float.is_nan() || float.abs() >= i128::MAX as f64) {
+        Some(_) if base.is_none() && !named.has("base") => {
+            let default = default.map_or_else(|| named.get("default"), |default| Ok(Some(default)))?;
+            default.ok_or_else(|| invalid(format_args!("{value} does not fit in an integer")))
+        }
+        _ => minijinja::filters::int(state, value, default, base, named),
+    }
+}
 
 fn invalid(reason: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, reason.to_string())
@@ -98,13 +115,17 @@ impl Object for Arguments {
     }
 }
 
-/// A list or map that minijinja reads in place.
+/// A list or map that minijinja reads in place, or an integer too long for it, which it can only pass on.
 #[derive(Debug)]
 struct Shared(Value);
 
 impl Object for Shared {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
-        if matches!(self.0, Value::List(_)) { ObjectRepr::Seq } else { ObjectRepr::Map }
+        match self.0 {
+            Value::List(_) => ObjectRepr::Seq,
+            Value::Map(_) => ObjectRepr::Map,
+            _ => ObjectRepr::Plain,
+        }
     }
 
     fn get_value(self: &Arc<Self>, key: &Jinja) -> Option<Jinja> {
@@ -134,7 +155,8 @@ fn to_jinja(value: &Value) -> Jinja {
         Value::Int(number) => (*number).into(),
         Value::UInt(number) => (*number).into(),
         Value::Float(number) => (*number).into(),
-        Value::Decimal(_) => value.as_integer().map_or_else(|| value.as_float().into(), Jinja::from),
+        Value::Decimal(digits) if digits.contains(['.', 'e', 'E']) => value.as_float().into(),
+        Value::Decimal(_) => value.as_integer().map_or_else(|| Jinja::from_object(Shared(value.clone())), Jinja::from),
         Value::Time(time) => time.to_string().into(),
         Value::Text(text) => text.as_str().into(),
         Value::Bytes(bytes) => Jinja::from_bytes(bytes.to_vec()),

@@ -14,6 +14,8 @@ use std::borrow::Cow;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use minijinja::machinery::{Token, tokenize};
+
 use self::compile::Compiler;
 use self::eval::{Frame, Term};
 pub use self::template::{Insertion, Template};
@@ -45,6 +47,7 @@ impl FromStr for Expression {
 
 impl Expression {
     fn compile(source: &str, syntax_help: &str) -> Result<Self, String> {
+        check_length(source, true)?;
         let tree = minijinja::machinery::parse_expr(source).map_err(|error| syntax_error(&error, syntax_help))?;
         let mut compiler = Compiler::default();
         let term = compiler.term(&tree)?;
@@ -81,6 +84,19 @@ impl Expression {
     }
 }
 
+/// The parser builds a chain of operators into a tree of any depth, and dropping that would overflow the stack.
+fn check_length(source: &str, is_expression: bool) -> Result<(), String> {
+    const MAX_TOKENS: usize = 10_000;
+    let mut in_tag = 0;
+    for (token, _) in tokenize(source, is_expression, Default::default()).map_while(Result::ok) {
+        in_tag = if matches!(token, Token::VariableStart | Token::BlockStart) { 0 } else { in_tag + 1 };
+        if in_tag > MAX_TOKENS {
+            return Err(format!("this has over {MAX_TOKENS} words and signs\nput a long list in `vars`"));
+        }
+    }
+    Ok(())
+}
+
 fn syntax_error(error: &minijinja::Error, help: &str) -> String {
     format!("this does not parse: {}\n{help}", error.detail().unwrap_or("syntax error"))
 }
@@ -99,7 +115,11 @@ impl FromStr for Formula {
         if source.trim_start().starts_with("{{") {
             return source.parse().map(Self);
         }
-        let expression = Expression::compile(source, &help)?;
+        let is_prose = source.chars().all(|it| it.is_alphabetic() || it == ' ');
+        let expression = Expression::compile(source, &help).map_err(|error| match error.split_once('\n') {
+            Some((message, _)) if is_prose => format!("{message}\n{help}"),
+            _ => error,
+        })?;
         let is_word = |text: &str| text.chars().all(|it| it.is_alphanumeric() || it == '_');
         let is_joined = source.contains(['-', '/']) && source.split(['-', '/']).all(|it| !it.is_empty() && is_word(it));
         let starts_with_digit = |text: &str| text.starts_with(|first: char| first.is_ascii_digit());
@@ -108,7 +128,8 @@ impl FromStr for Formula {
         }
         Scope::with(|scope| {
             let Some(node) = &scope.current else { return };
-            let is_field = matches!(expression.term, Term::Named(..)) && is_word(source);
+            let is_field =
+                matches!(&expression.term, Term::Named(path, _) if matches!(**path, Term::Field(_))) && is_word(source);
             let is_quoted = matches!(node.shape, Shape::Scalar { quoted: true, .. });
             let words = node.span.file.text.split(|it: char| !it.is_alphanumeric() && it != '_');
             if is_field && (is_quoted || words.filter(|word| *word == source).count() == 1) {

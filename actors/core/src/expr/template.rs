@@ -6,8 +6,8 @@ use minijinja::machinery::ast::{Expr, Stmt};
 use minijinja::syntax::SyntaxConfig;
 
 use super::compile::Compiler;
-use super::eval::{Frame, Problem, Term};
-use super::syntax_error;
+use super::eval::{Frame, Problem, Term, write_part};
+use super::{check_length, syntax_error};
 use crate::settings::text_schema;
 use crate::{Map, Record, Text, Value};
 
@@ -39,7 +39,8 @@ enum Part {
         body: Vec<Part>,
         otherwise: Vec<Part>,
     },
-    Set(Term),
+    /// Binds the local at this slot, which may be a new one.
+    Set(usize, Term),
 }
 
 /// What one `{{ }}` put into the text.
@@ -56,6 +57,7 @@ impl FromStr for Template {
 
     fn from_str(source: &str) -> Result<Self, String> {
         let help = "each `{{` needs its `}}`, and text inside them needs quotes";
+        check_length(source, false)?;
         let syntax = SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(|error| error.to_string())?;
         let tree = minijinja::machinery::parse(source, "", syntax).map_err(|error| syntax_error(&error, help))?;
         let mut compiler = Compiler::default();
@@ -116,16 +118,16 @@ impl Compiler {
                     }
                 }
                 Stmt::IfCond(it) => {
-                    Part::If(self.term(&it.expr)?, self.block(&it.true_body)?, self.block(&it.false_body)?)
+                    Part::If(self.term(&it.expr)?, self.branch(&it.true_body)?, self.branch(&it.false_body)?)
                 }
                 Stmt::Set(set) => {
                     let term = self.term(&set.expr)?;
-                    self.bind(&set.target)?;
-                    Part::Set(term)
+                    Part::Set(self.slot_to_set(&set.target)?, term)
                 }
                 Stmt::ForLoop(each) if each.filter_expr.is_none() && !each.recursive => {
                     let (items, otherwise) = (self.term(&each.iter)?, self.block(&each.else_body)?);
                     let before = self.locals.len();
+                    let outer_loop = std::mem::replace(&mut self.loop_start, before);
                     self.locals.push("loop".into());
                     match &each.target {
                         Expr::List(list) => list.items.iter().try_for_each(|name| self.bind(name))?,
@@ -134,6 +136,7 @@ impl Compiler {
                     }
                     let (names, body) = (self.locals.len() - before - 1, self.block(&each.body)?);
                     self.locals.truncate(before);
+                    self.loop_start = outer_loop;
                     Part::For { items, names, body, otherwise }
                 }
                 _ => return Err("this statement is not supported\ntemplates have `if`, `set` and a plain `for`".into()),
@@ -145,6 +148,26 @@ impl Compiler {
         }
         self.locals.truncate(outer_locals);
         Ok(parts)
+    }
+
+    fn branch(&mut self, statements: &[Stmt]) -> Result<Vec<Part>, String> {
+        let parts = self.block(statements)?;
+        for statement in statements {
+            if let Stmt::Set(set) = statement
+                && let Expr::Var(name) = &set.target
+            {
+                self.ended.push(name.id.into());
+            }
+        }
+        Ok(parts)
+    }
+
+    fn slot_to_set(&mut self, target: &Expr) -> Result<usize, String> {
+        self.bind(target)?;
+        let (name, earlier) = self.locals.split_last().expect("it was just bound");
+        let known = earlier.iter().rposition(|local| local == name).filter(|slot| *slot >= self.loop_start);
+        known.inspect(|_| drop(self.locals.pop()));
+        Ok(known.unwrap_or(self.locals.len() - 1))
     }
 
     fn bind(&mut self, target: &Expr) -> Result<(), String> {
@@ -169,16 +192,16 @@ impl<'a> Renderer<'a, '_> {
                 Part::Literal(text) => self.out.push_str(text),
                 Part::Insert { term, from_content } => {
                     let (value, start) = (term.eval(&self.frame)?, self.out.len());
-                    if *value == Value::Null {
-                        return Err(Problem::Failed("a value is null; `| tojson` writes that as `null`".into()));
-                    }
-                    value.write_text(self.out);
+                    write_part(&value, self.out)?;
                     (self.vet)(Insertion { text: &self.out[start..], from_content: *from_content })?;
                 }
                 Part::If(test, yes, no) => self.block(if test.eval(&self.frame)?.is_true() { yes } else { no })?,
-                Part::Set(term) => {
+                Part::Set(slot, term) => {
                     let value = term.eval(&self.frame)?.into_owned();
-                    self.frame.locals.push(value);
+                    match self.frame.locals.get_mut(*slot) {
+                        Some(local) => *local = value,
+                        None => self.frame.locals.push(value),
+                    }
                 }
                 Part::For { items, names, body, otherwise } => {
                     let items = match &*items.eval(&self.frame)? {
@@ -204,9 +227,10 @@ impl<'a> Renderer<'a, '_> {
             if self.turns > MAX_TURNS || self.out.len() > MAX_BYTES {
                 return Err(format!("its loops go past {MAX_TURNS} turns or {} MiB", MAX_BYTES >> 20).into());
             }
-            let (index, last) = (Value::from(at as u64 + 1), at + 1 == items.len());
-            let turn = Map::from_iter([("index", index), ("first", (at == 0).into()), ("last", last.into())]);
-            self.frame.locals.push(turn.into());
+            let counts = [("index", at + 1), ("index0", at), ("length", items.len())];
+            let counts = counts.map(|(name, count)| (name, Value::from(count as u64)));
+            let ends = [("first", (at == 0).into()), ("last", (at + 1 == items.len()).into())];
+            self.frame.locals.push(Map::from_iter(counts.into_iter().chain(ends)).into());
             match item {
                 _ if names == 1 => self.frame.locals.push(item.clone()),
                 Value::List(parts) if parts.len() == names => self.frame.locals.extend(parts.iter().cloned()),
