@@ -28,6 +28,8 @@ pub enum EventKind {
 pub struct Event {
     pub kind: EventKind,
     pub processor: Text,
+    /// Filled in by the engine.
+    pub flow_version: u64,
     pub time: Timestamp,
     /// The origin, port, destination or reason.
     pub detail: Text,
@@ -38,7 +40,7 @@ pub struct Event {
 impl Event {
     pub fn new(kind: EventKind, processor: &str, time: Timestamp, detail: &str) -> Self {
         let (ids, parents) = Default::default();
-        Self { kind, processor: processor.into(), time, detail: detail.into(), ids, parents }
+        Self { kind, processor: processor.into(), flow_version: 0, time, detail: detail.into(), ids, parents }
     }
 
     pub fn of(mut self, ids: impl IntoIterator<Item = RecordId>) -> Self {

@@ -64,6 +64,12 @@ pub struct Snapshot {
     pub errors: Vec<RecentError>,
 }
 
+/// Text from outside with its control characters spelt out, so that it can neither forge a log line nor steer a terminal.
+pub fn printable(text: &str) -> String {
+    let spell = |letter: char| if letter.is_control() { letter.escape_debug().collect() } else { String::from(letter) };
+    text.chars().map(spell).collect()
+}
+
 #[derive(Clone)]
 pub struct Monitor(Arc<Shared>);
 

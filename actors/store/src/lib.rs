@@ -1,1 +1,138 @@
+//! The three repositories, as actors on one thread of their own.
+//!
+//! *Queues* alone writes the database. *Content* keeps large bodies as files. *Provenance* reads the events
+//! that were committed with the records. [`Store`] is the handle through which their messages are sent.
 
+mod content;
+mod damage;
+mod database;
+pub mod failpoint;
+mod folder;
+mod format;
+mod key;
+mod messages;
+mod provenance;
+mod queues;
+mod quota;
+mod salvage;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use actix::{Actor, Addr, Arbiter, Handler, Message};
+use anyhow::{Context, Result};
+use tokio::sync::oneshot;
+use weirgate_core::content::ContentStore;
+use weirgate_core::event::Event;
+use weirgate_core::session::State;
+use weirgate_core::{Clock, RecordId};
+
+use self::content::{ContentRepository, SharedVolumes, Volumes};
+pub use self::folder::{DataFolder, InUse, write_atomically};
+pub use self::key::{DEAD_LETTERS, Key, MAIN_FLOW};
+pub use self::messages::*;
+use self::provenance::Provenance;
+use self::queues::Queues;
+pub use self::quota::{QueueSpec, Quota, StorageSettings, WhenFull};
+
+/// Declares messages that are answered, if at all, through a channel they carry: actix skips a handler whose
+/// own reply future was dropped, and a commit must never be skipped.
+#[macro_export]
+macro_rules! one_way_messages {
+    ($($message:ty),* $(,)?) => {$(
+        impl actix::Message for $message {
+            type Result = ();
+        }
+    )*};
+}
+
+#[derive(Clone)]
+pub struct Store {
+    queues: Addr<Queues>,
+    provenance: Addr<Provenance>,
+    volumes: Arc<Volumes>,
+    quota: Quota,
+    thread: actix::ArbiterHandle,
+}
+
+impl Store {
+    /// With no folder, everything is kept in memory. Needs a running actix system.
+    pub async fn open(folder: Option<&Path>, settings: &StorageSettings, clock: Clock) -> Result<Self> {
+        let quota = Quota::new(settings, folder)?;
+        let thread = Arbiter::new().handle();
+        let content = ContentRepository::start_in_arbiter(&thread, |_| ContentRepository);
+        let volumes = Volumes::open(folder, settings, &quota, content)?;
+        let (reply, opened) = oneshot::channel();
+        let (folder, shared) = (folder.map(Path::to_owned), volumes.clone());
+        thread.spawn_fn(move || _ = reply.send(Queues::open(folder, quota, shared, clock).map(Actor::start)));
+        let queues = opened.await?.inspect_err(|_| _ = thread.stop())?;
+        let reader = Provenance { queues: queues.clone() };
+        let provenance = Provenance::start_in_arbiter(&thread, |_| reader);
+        Ok(Self { queues, provenance, volumes, quota, thread })
+    }
+
+    pub fn quota(&self) -> &Quota {
+        &self.quota
+    }
+
+    pub fn content(&self) -> Arc<dyn ContentStore> {
+        Arc::new(SharedVolumes(self.volumes.clone()))
+    }
+
+    /// Creates these queues where they are new, and gives each its share. Any other queue keeps what it holds.
+    pub fn declare(&self, queues: Vec<Share>) {
+        self.queues.do_send(Declare(queues));
+    }
+
+    /// Resolves once the commit is durable. It waits, without limit, for room and for a failing disk.
+    /// Commits of one sender take effect in order only if it waits for each. Dropping the future withdraws
+    /// a commit that is still waiting.
+    pub async fn commit(&self, commit: Commit) -> Result<()> {
+        self.ask(|reply| Submit(commit, reply)).await
+    }
+
+    /// Writes part of a huge tree to a file. Nothing sees it until a commit includes what this gives back.
+    pub async fn spill(&self, commit: Commit) -> Result<Spilled> {
+        self.ask(|reply| Spill(commit, reply)).await
+    }
+
+    /// The next records at or after `from`. A queue has one reader that waits, and any number that do not.
+    pub async fn read(&self, queue: &Key, from: u64, wait: Wait) -> Result<Page> {
+        self.ask(|reply| Read { queue: queue.clone(), from, wait, reply }).await
+    }
+
+    /// Follows the last batch of a finite input through the queue.
+    pub fn end_stream(&self, queue: &Key) {
+        self.queues.do_send(EndOfStream(queue.clone()));
+    }
+
+    pub async fn state(&self, owner: &Key) -> Result<State> {
+        self.ask(|reply| LoadState(owner.clone(), reply)).await?
+    }
+
+    pub async fn report(&self) -> Result<Report> {
+        self.ask(Inspect).await
+    }
+
+    /// The retained events that name this record, as subject or as parent, oldest first.
+    pub async fn events_of(&self, id: RecordId) -> Result<Vec<Event>> {
+        self.provenance.send(provenance::EventsOf(id)).await?
+    }
+
+    /// Writes what was waiting for the next commit, and closes the database.
+    pub async fn close(&self) -> Result<()> {
+        let closed = self.ask(Close).await;
+        self.thread.stop();
+        closed
+    }
+
+    async fn ask<M, T>(&self, message: impl FnOnce(oneshot::Sender<T>) -> M) -> Result<T>
+    where
+        M: Message<Result = ()> + Send + 'static,
+        Queues: Handler<M> + Actor<Context = actix::Context<Queues>>,
+    {
+        let (reply, answer) = oneshot::channel();
+        self.queues.do_send(message(reply));
+        answer.await.ok().context("the store is closed, or cannot be read")
+    }
+}

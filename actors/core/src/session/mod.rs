@@ -44,8 +44,8 @@ pub struct Effects {
     pub state: Vec<StateChange>,
     /// To run once the batch is durable.
     pub after_commit: Vec<AfterCommit>,
-    /// The size of the records that were received or created.
-    pub bytes_made: u64,
+    /// How many records were received or created, and their size.
+    pub made: (u64, u64),
 }
 
 pub struct Session {
@@ -64,7 +64,7 @@ struct Work {
     now: Option<Timestamp>,
     /// How many records lack an outcome, and the sum of their counters, so that one settled twice hides no other.
     open: (i64, u64),
-    made: (usize, u64),
+    made: (u64, u64),
     output: Output,
     counters: Vec<(&'static str, u64)>,
     after_commit: Vec<AfterCommit>,
@@ -118,7 +118,7 @@ impl Session {
     /// Whether a source has made enough for one batch.
     pub fn is_full(&self) -> bool {
         let (records, bytes) = self.work.made;
-        records >= BATCH_RECORDS || bytes >= (BATCH_BYTES as u64).min(self.context.importer.limit / 4).max(1)
+        records >= BATCH_RECORDS as u64 || bytes >= (BATCH_BYTES as u64).min(self.context.importer.limit / 4).max(1)
     }
 
     pub fn read(&self, record: &Record) -> io::Result<Box<dyn BufRead + Send>> {
@@ -261,7 +261,7 @@ impl Session {
         let work = take(&mut self.work);
         self.input.clear();
         work.counters.iter().for_each(|(name, more)| self.context.monitor.count(name, *more));
-        Ok(Effects { output: work.output, state, after_commit: work.after_commit, bytes_made: work.made.1 })
+        Ok(Effects { output: work.output, state, after_commit: work.after_commit, made: work.made })
     }
 
     /// Forgets all that was done, and gives the input back.

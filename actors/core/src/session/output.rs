@@ -186,6 +186,12 @@ impl Output {
         self.rest.push_back((Stream { parent, port, pieces, drawn: 0 }, Chunk::default()));
     }
 
+    /// Adds what a later session emitted.
+    pub fn append(&mut self, later: Self) {
+        self.chunk().absorb(later.first);
+        self.rest.extend(later.rest);
+    }
+
     /// Takes about a batch, and counts it in the processor's monitor.
     pub fn next_chunk(&mut self, context: &Context) -> Chunk {
         let mut chunk = std::mem::take(&mut self.first);

@@ -1,0 +1,346 @@
+//! Stored format 1. These types are apart from the run-time ones, since postcard has no field names:
+//! any change here needs a new version, and every old one must still be read.
+//!
+//! A body is a version byte, a codec byte, the payload, and a little-endian CRC-32 of all that.
+//! The payload is postcard, plain or in an LZ4 block, or else the place of such a body in a content file.
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize, Serializer};
+use weirgate_core::clock::from_micros;
+use weirgate_core::content::Claim;
+use weirgate_core::event::{Event, EventKind, IdRuns};
+use weirgate_core::{Content, Map, Record, RecordId, Timestamp, Value};
+
+pub const VERSION: u8 = 1;
+const PLAIN: u8 = 0;
+const LZ4: u8 = 1;
+const ELSEWHERE: u8 = 2;
+const HEADER: usize = 2;
+const CHECKSUM: usize = 4;
+
+/// In the order of their stored numbers.
+const EVENT_KINDS: [EventKind; 12] = {
+    use EventKind::*;
+    [Create, Receive, Fetch, Fork, Join, Clone, Modify, Route, Drop, Send, Expire, Replay]
+};
+
+/// A batch of records or events, ready to be given its place in a queue.
+pub struct Row {
+    pub count: u64,
+    /// Of its first record or event, in microseconds.
+    pub time: i64,
+    /// The content files that it names.
+    pub files: Vec<Claim>,
+    /// The bytes in those files that count as its own.
+    pub file_bytes: u64,
+    pub body: Vec<u8>,
+}
+
+impl Row {
+    /// What it takes of a share. Small rows pack into pages with a remainder; large ones end in a part-filled one.
+    pub fn size(&self) -> u64 {
+        const PAGE: u64 = crate::database::PAGE_BYTES;
+        let cell = self.body.len() as u64 + 32;
+        self.file_bytes + if cell < PAGE { PAGE / (PAGE / cell) } else { cell + PAGE / 4 }
+    }
+
+    pub fn is_elsewhere(&self) -> bool {
+        self.body[1] == ELSEWHERE
+    }
+
+    /// Replaces the body with its place in `file`.
+    pub fn move_to(&mut self, file: &Claim, offset: u64) {
+        let place = Place { file: file.0.id(), offset, length: self.body.len() as u64 };
+        self.files.push(file.clone());
+        self.file_bytes += place.length;
+        self.body = seal(serialize(ELSEWHERE, &place, 0));
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Place {
+    pub file: u64,
+    pub offset: u64,
+    pub length: u64,
+}
+
+pub enum Body {
+    Here(Bytes),
+    Elsewhere(Place),
+}
+
+/// Runs of ids: the epoch XOR the one before, the gap since the run before, and the length.
+type StoredIds = Vec<(u64, i64, u64)>;
+
+/// Columns compress better than records do.
+#[derive(Serialize, Deserialize)]
+struct Batch<A, C> {
+    ids: StoredIds,
+    /// Runs of times: microseconds since the run before, and the length.
+    times: Vec<(i64, u32)>,
+    attribute_sets: Vec<A>,
+    /// For each record, its index in `attribute_sets`.
+    attributes: Vec<u32>,
+    contents: Vec<C>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum StoredContent<'a, V> {
+    Bytes(#[serde(serialize_with = "as_bytes")] &'a [u8]),
+    Value(V),
+    File { id: u64, size: u64 },
+}
+
+/// Written with borrowed lists and maps, and read with owned ones.
+#[derive(Serialize, Deserialize)]
+enum StoredValue<'a, L, M> {
+    Null,
+    Bool(bool),
+    Int(i64),
+    UInt(u64),
+    Float(f64),
+    Decimal(&'a str),
+    Time(i64, i32),
+    Text(&'a str),
+    Bytes(#[serde(serialize_with = "as_bytes")] &'a [u8]),
+    List(L),
+    Map(M),
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredEvent<'a> {
+    kind: u8,
+    processor: &'a str,
+    flow_version: u64,
+    time: i64,
+    detail: &'a str,
+    ids: StoredIds,
+    parents: StoredIds,
+}
+
+fn as_bytes<S: Serializer>(bytes: &&[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bytes(bytes)
+}
+
+struct Writing<'a, T: ?Sized>(&'a T);
+
+impl Serialize for Writing<'_, Value> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let stored = match self.0 {
+            Value::Null => StoredValue::Null,
+            Value::Bool(truth) => StoredValue::Bool(*truth),
+            Value::Int(number) => StoredValue::Int(*number),
+            Value::UInt(number) => StoredValue::UInt(*number),
+            Value::Float(number) => StoredValue::Float(*number),
+            Value::Decimal(digits) => StoredValue::Decimal(digits),
+            Value::Time(time) => StoredValue::Time(time.as_second(), time.subsec_nanosecond()),
+            Value::Text(text) => StoredValue::Text(text),
+            Value::Bytes(bytes) => StoredValue::Bytes(bytes),
+            Value::List(items) => StoredValue::List(Writing(items.as_slice())),
+            Value::Map(map) => StoredValue::Map(Writing(map)),
+        };
+        stored.serialize(serializer)
+    }
+}
+
+impl Serialize for Writing<'_, [Value]> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.iter().map(Writing))
+    }
+}
+
+impl Serialize for Writing<'_, Map> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.entries().iter().map(|(key, value)| (key.as_str(), Writing(value))))
+    }
+}
+
+type ReadMap<'a> = Vec<(&'a str, ReadValue<'a>)>;
+
+#[derive(Deserialize)]
+struct ReadValue<'a>(#[serde(borrow)] StoredValue<'a, Vec<ReadValue<'a>>, ReadMap<'a>>);
+
+impl ReadValue<'_> {
+    fn into_value(self, payload: &Bytes) -> Value {
+        match self.0 {
+            StoredValue::Null => Value::Null,
+            StoredValue::Bool(truth) => Value::Bool(truth),
+            StoredValue::Int(number) => Value::Int(number),
+            StoredValue::UInt(number) => Value::UInt(number),
+            StoredValue::Float(number) => Value::Float(number),
+            StoredValue::Decimal(digits) => Value::Decimal(digits.into()),
+            StoredValue::Time(second, nanos) => Value::Time(Timestamp::new(second, nanos).unwrap_or_default()),
+            StoredValue::Text(text) => text.into(),
+            StoredValue::Bytes(bytes) => payload.slice_ref(bytes).into(),
+            StoredValue::List(items) => Vec::from_iter(items.into_iter().map(|item| item.into_value(payload))).into(),
+            StoredValue::Map(entries) => into_map(entries, payload).into(),
+        }
+    }
+}
+
+fn into_map(entries: ReadMap, payload: &Bytes) -> Map {
+    Map::from_distinct(entries.into_iter().map(|(key, value)| (key.into(), value.into_value(payload))).collect())
+}
+
+fn store_ids(ids: &IdRuns) -> StoredIds {
+    let mut after = RecordId::default();
+    let run = |&(first, length): &(RecordId, u64)| {
+        let stored = (first.epoch ^ after.epoch, first.counter.wrapping_sub(after.counter) as i64, length);
+        after = RecordId { counter: first.counter.wrapping_add(length), ..first };
+        stored
+    };
+    ids.0.iter().map(run).collect()
+}
+
+fn read_ids(stored: StoredIds) -> IdRuns {
+    let mut after = RecordId::default();
+    let run = |(epoch, gap, length): (u64, i64, u64)| {
+        let first = RecordId { epoch: epoch ^ after.epoch, counter: after.counter.wrapping_add_signed(gap) };
+        after = RecordId { counter: first.counter.wrapping_add(length), ..first };
+        (first, length)
+    };
+    IdRuns(stored.into_iter().map(run).collect())
+}
+
+pub fn encode_records(records: &[Record]) -> Row {
+    let (mut ids, mut files, mut capacity) = (IdRuns::default(), Vec::new(), 0);
+    let (mut times, mut latest) = (Vec::<(i64, u32)>::new(), 0);
+    for run in records.chunk_by(|one, next| one.time == next.time) {
+        let micros = run[0].time.as_microsecond();
+        times.push((micros - std::mem::replace(&mut latest, micros), run.len() as u32));
+    }
+    // Sources share one map among the records of a topic or file, so an address finds most repeats.
+    let (mut attribute_sets, mut recent) = (Vec::<Writing<Map>>::new(), [0_u32; 256]);
+    let (mut attributes, mut contents) = (Vec::with_capacity(records.len()), Vec::with_capacity(records.len()));
+    for record in records {
+        ids.push(record.id);
+        let address = record.attributes.entries().as_ptr() as u64;
+        let index = &mut recent[(address.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as usize];
+        if !attribute_sets.get(*index as usize).is_some_and(|set| set.0.is_shared_with(&record.attributes)) {
+            *index = attribute_sets.len() as u32;
+            attribute_sets.push(Writing(&record.attributes));
+        }
+        attributes.push(*index);
+        contents.push(match &record.content {
+            Content::Bytes(bytes) => {
+                capacity += bytes.len() + 8;
+                StoredContent::Bytes(bytes)
+            }
+            Content::Value(value) => StoredContent::Value(Writing(value)),
+            Content::File(claim) => {
+                files.push(claim.clone());
+                StoredContent::File { id: claim.0.id(), size: claim.0.size() }
+            }
+        });
+    }
+    let time = times.first().map_or(0, |(micros, _)| *micros);
+    let batch = Batch { ids: store_ids(&ids), times, attribute_sets, attributes, contents };
+    let body = seal(compress(serialize(PLAIN, &batch, capacity)));
+    Row { count: records.len() as u64, time, file_bytes: files.iter().map(|file| file.0.size()).sum(), files, body }
+}
+
+/// `claim` gives a share in the stored file with this id and size.
+pub fn decode_records(payload: &Bytes, claim: impl Fn(u64, u64) -> Claim) -> Result<Vec<Record>> {
+    let batch: Batch<ReadMap, StoredContent<ReadValue>> = postcard::from_bytes(payload)?;
+    let sets: Vec<_> = batch.attribute_sets.into_iter().map(|set| into_map(set, payload)).collect();
+    let (ids, mut latest) = (read_ids(batch.ids), 0_i64);
+    let times = batch.times.into_iter().flat_map(|(step, length)| {
+        latest = latest.wrapping_add(step);
+        std::iter::repeat_n(from_micros(latest), length as usize)
+    });
+    let mut records = Vec::with_capacity(batch.contents.len());
+    for (((id, time), set), content) in ids.iter().zip(times).zip(batch.attributes).zip(batch.contents) {
+        let attributes = sets.get(set as usize).context("a record names attributes that are not there")?.clone();
+        let content = match content {
+            StoredContent::Bytes(bytes) => payload.slice_ref(bytes).into(),
+            StoredContent::Value(value) => value.into_value(payload).into(),
+            StoredContent::File { id, size } => Content::File(claim(id, size)),
+        };
+        records.push(Record { id, time, attributes, content });
+    }
+    Ok(records)
+}
+
+pub fn encode_events<'a>(events: impl Iterator<Item = &'a Event>) -> Option<Row> {
+    let store = |event: &'a Event| StoredEvent {
+        kind: EVENT_KINDS.iter().position(|kind| *kind == event.kind).expect("every kind is listed") as u8,
+        processor: &event.processor,
+        flow_version: event.flow_version,
+        time: event.time.as_microsecond(),
+        detail: &event.detail,
+        ids: store_ids(&event.ids),
+        parents: store_ids(&event.parents),
+    };
+    let stored: Vec<_> = events.map(store).collect();
+    let time = stored.first()?.time;
+    Some(Row { count: 1, time, files: Vec::new(), file_bytes: 0, body: seal(compress(serialize(PLAIN, &stored, 0))) })
+}
+
+pub fn decode_events(payload: &[u8]) -> Result<Vec<Event>> {
+    let read = |stored: StoredEvent| {
+        let kind = *EVENT_KINDS.get(usize::from(stored.kind)).context("an event is of no known kind")?;
+        let event = Event::new(kind, stored.processor, from_micros(stored.time), stored.detail);
+        Ok(Event {
+            flow_version: stored.flow_version,
+            ids: read_ids(stored.ids),
+            parents: read_ids(stored.parents),
+            ..event
+        })
+    };
+    postcard::from_bytes::<Vec<StoredEvent>>(payload)?.into_iter().map(read).collect()
+}
+
+/// A state value, checksummed like a row.
+pub fn encode_state(value: &[u8]) -> Vec<u8> {
+    seal([&[VERSION, PLAIN], value].concat())
+}
+
+/// Checks a body and takes it out of its wrapping.
+pub fn open(body: Bytes) -> Result<Body> {
+    let (sealed, checksum) = body.split_last_chunk::<CHECKSUM>().context("it is cut short")?;
+    ensure!(crc32fast::hash(sealed) == u32::from_le_bytes(*checksum), "its checksum is wrong");
+    Ok(match sealed {
+        [VERSION, PLAIN, payload @ ..] => Body::Here(body.slice_ref(payload)),
+        [VERSION, LZ4, packed @ ..] => Body::Here(lz4_flex::block::decompress_size_prepended(packed)?.into()),
+        [VERSION, ELSEWHERE, place @ ..] => Body::Elsewhere(postcard::from_bytes(place)?),
+        _ => bail!("its format is unknown"),
+    })
+}
+
+fn serialize(codec: u8, payload: &impl Serialize, capacity: usize) -> Vec<u8> {
+    let mut body = Vec::with_capacity(capacity + 1024);
+    body.extend([VERSION, codec]);
+    postcard::to_io(payload, body).expect("stored types have known lengths, and a vector takes any write")
+}
+
+/// Compresses where that saves an eighth. A large body is judged by a sample, since failing is slow.
+fn compress(body: Vec<u8>) -> Vec<u8> {
+    const SAMPLE: usize = 4 << 10;
+    let pays = |packed: usize, plain: usize| packed < plain - plain / 8;
+    let payload = &body[HEADER..];
+    if payload.len() > 16 * SAMPLE {
+        let sample = &payload[payload.len() / 2..][..SAMPLE];
+        if !pays(lz4_flex::block::compress(sample).len(), SAMPLE) {
+            return body;
+        }
+    }
+    let packed = lz4_flex::block::compress_prepend_size(payload);
+    if !pays(packed.len(), payload.len()) {
+        return body;
+    }
+    let mut body = Vec::with_capacity(HEADER + packed.len() + CHECKSUM);
+    body.extend([VERSION, LZ4]);
+    body.extend_from_slice(&packed);
+    body
+}
+
+fn seal(mut body: Vec<u8>) -> Vec<u8> {
+    let checksum = crc32fast::hash(&body);
+    body.extend(checksum.to_le_bytes());
+    body
+}
+
+#[cfg(test)]
+#[path = "format_tests.rs"]
+mod tests;
