@@ -1,0 +1,137 @@
+//! The flow controller: the actor that starts, changes and stops a flow, on the flow's own thread.
+
+mod running;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use actix::{Actor, Addr, Arbiter, AsyncContext, Context, Handler};
+use anyhow::{Context as _, Result};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, oneshot, watch};
+use weirgate_core::monitor::Snapshot;
+use weirgate_core::{Clock, Device, Text};
+use weirgate_store::{Store, one_way_messages};
+
+use self::running::Running;
+pub use self::running::forget_state;
+use crate::Plan;
+
+/// Records put into the queue `NAME.retry` are fed to the processor `NAME`.
+pub const RETRY_SUFFIX: &str = ".retry";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FlowStatus {
+    pub flow_version: u64,
+    pub processors: Vec<ProcessorStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessorStatus {
+    pub name: Text,
+    #[serde(rename = "type")]
+    pub kind: Text,
+    /// Its stream has ended.
+    pub ended: bool,
+    #[serde(flatten)]
+    pub figures: Snapshot,
+}
+
+/// The handle on a flow controller. It can be used from any thread.
+#[derive(Clone)]
+pub struct Engine {
+    controller: Addr<Controller>,
+    thread: actix::ArbiterHandle,
+    finished: watch::Receiver<bool>,
+}
+
+impl Engine {
+    /// Starts the flow's thread, with no flow on it yet. Needs a running actix system.
+    pub fn start(store: Store, device: Arc<Device>, clock: Clock) -> Self {
+        let (thread, (finish, finished)) = (Arbiter::new().handle(), watch::channel(false));
+        let controller = Controller::start_in_arbiter(&thread, move |context| {
+            Controller(Rc::new(Mutex::new(Running::new(store, device, clock, context.address(), finish))))
+        });
+        Self { controller, thread, finished }
+    }
+
+    /// Makes `plan` the running flow. Sources and sinks whose settings are unchanged keep running, and queues and
+    /// state outlive the change. It never waits for a sink to drain.
+    pub async fn apply(&self, plan: Plan) -> Result<()> {
+        self.ask(|reply| Order::Apply(Box::new(plan), reply)).await?
+    }
+
+    /// Starts feeding any retry queue that has been given records.
+    pub async fn feed_retries(&self) -> Result<()> {
+        self.ask(Order::FeedRetries).await?
+    }
+
+    pub async fn status(&self) -> Result<FlowStatus> {
+        self.ask(Order::Status).await
+    }
+
+    /// Resolves when the flow is a job, and every sink has acknowledged all before the end of the stream.
+    pub async fn finished(&self) {
+        if self.finished.clone().wait_for(|finished| *finished).await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// Intake stops, open trees commit, and what is unsent stays in its queue. It takes a few seconds at most.
+    pub async fn stop(&self) -> Result<FlowStatus> {
+        self.ask(Order::Stop).await
+    }
+
+    /// Runs a task on the thread of the sources and sinks, where their links are pooled.
+    pub async fn on_flow_thread<T, F>(&self, task: impl FnOnce() -> F + Send + 'static) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = T> + 'static,
+    {
+        let (reply, answer) = oneshot::channel();
+        self.thread.spawn_fn(move || drop(actix::spawn(async move { _ = reply.send(task().await) })));
+        answer.await.ok().context("the flow's thread has stopped")
+    }
+
+    async fn ask<T>(&self, order: impl FnOnce(oneshot::Sender<T>) -> Order) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.controller.do_send(order(reply));
+        answer.await.ok().context("the flow controller has stopped")
+    }
+}
+
+enum Order {
+    Apply(Box<Plan>, oneshot::Sender<Result<()>>),
+    FeedRetries(oneshot::Sender<Result<()>>),
+    Status(oneshot::Sender<FlowStatus>),
+    Stop(oneshot::Sender<FlowStatus>),
+    /// The root with this serial number has committed all before the end of its stream.
+    Ended(u64),
+}
+
+one_way_messages!(Order);
+
+/// Orders wait for each other in turn, since actix runs asynchronous handlers side by side.
+struct Controller(Rc<Mutex<Running>>);
+
+impl Actor for Controller {
+    type Context = Context<Self>;
+}
+
+impl Handler<Order> for Controller {
+    type Result = ();
+
+    fn handle(&mut self, order: Order, _: &mut Context<Self>) {
+        let running = self.0.clone();
+        actix::spawn(async move {
+            let mut running = running.lock().await;
+            match order {
+                Order::Apply(plan, reply) => _ = reply.send(running.apply(*plan).await),
+                Order::FeedRetries(reply) => _ = reply.send(running.feed_retries().await),
+                Order::Status(reply) => _ = reply.send(running.status()),
+                Order::Stop(reply) => _ = reply.send(running.stop().await),
+                Order::Ended(serial) => running.ended(serial).await,
+            }
+        });
+    }
+}

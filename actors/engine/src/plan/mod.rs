@@ -1,0 +1,94 @@
+//! From a flow file to a checked graph.
+
+mod graph;
+mod load;
+mod options;
+
+use std::sync::Arc;
+
+use weirgate_core::registry::{Opener, Role};
+use weirgate_core::settings::{Description, Node, Reach, Span};
+use weirgate_core::{Port, Text};
+use weirgate_store::Share;
+
+pub use self::load::{Surroundings, load};
+pub use self::options::{SinkOptions, TransformOptions, schema_of};
+
+#[derive(Clone)]
+pub struct Plan {
+    pub flow: Text,
+    /// Recorded with each provenance event.
+    pub version: u64,
+    /// Each comes after all that feed it, and otherwise in the order of the file.
+    pub steps: Vec<Step>,
+    pub shares: Vec<Share>,
+}
+
+/// One processor of a flow.
+#[derive(Clone)]
+pub struct Step {
+    pub name: Text,
+    pub kind: &'static str,
+    pub role: Role,
+    pub opener: Opener,
+    pub description: Description,
+    pub inputs: Vec<Input>,
+    pub transform: Arc<TransformOptions>,
+    pub sink: Arc<SinkOptions>,
+    pub reach: Reach,
+    /// Its settings, with variables and its connection filled in, and without `from`.
+    pub settings: Node,
+    pub name_span: Span,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Input {
+    pub from: Text,
+    pub port: Port,
+}
+
+impl Plan {
+    /// A flow of finite sources is a job, which ends by itself.
+    pub fn is_job(&self) -> bool {
+        self.steps.iter().all(|step| step.role != Role::Source || step.description.finite)
+    }
+
+    pub fn step(&self, name: &str) -> Option<&Step> {
+        self.steps.iter().find(|step| step.name == name)
+    }
+
+    /// The steps that read `port` of `from`.
+    pub fn readers(&self, from: &str, port: Port) -> impl Iterator<Item = &Step> {
+        let input = Input { from: from.into(), port };
+        self.steps.iter().filter(move |step| step.inputs.contains(&input))
+    }
+
+    /// The steps that `from` leads to, going on past those that `passes` accepts.
+    pub fn downstream(&self, from: &str, passes: impl Fn(&Step) -> bool) -> Vec<&Step> {
+        let (mut open, mut reached) = (vec![from], Vec::new());
+        for step in &self.steps {
+            if step.inputs.iter().any(|input| open.contains(&input.from.as_str())) {
+                open.extend(passes(step).then_some(step.name.as_str()));
+                reached.push(step);
+            }
+        }
+        reached
+    }
+
+    /// The queues in which the trees that pass through `from` end.
+    pub fn queues_fed_by(&self, from: &str) -> impl Iterator<Item = &Step> {
+        self.downstream(from, |step| !step.role.has_queue()).into_iter().filter(|step| step.role.has_queue())
+    }
+
+    pub fn share_of(&self, name: &str) -> Option<&Share> {
+        self.shares.iter().find(|share| share.queue.name == name)
+    }
+}
+
+impl Step {
+    /// Whether a running instance of `self` can stand for `other`, wherever each is wired.
+    pub fn same_as(&self, other: &Self) -> bool {
+        let same_files = self.reach.files.iter().map(|it| &it.0).eq(other.reach.files.iter().map(|it| &it.0));
+        self.kind == other.kind && self.settings.same_as(&other.settings) && same_files
+    }
+}

@@ -1,0 +1,68 @@
+//! Bounds what a root has open: trees, records and bytes. A mailbox bounds nothing.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+
+use tokio::sync::Notify;
+use weirgate_core::session::AfterCommit;
+
+const MAX_TREES: usize = 64;
+const MAX_RECORDS: u64 = 16_384;
+pub const MAX_BYTES: u64 = 4 << 20;
+
+/// What one tree took, and what is to happen when it is durable.
+#[derive(Default)]
+pub struct Loan {
+    pub records: u64,
+    pub bytes: u64,
+    pub after_commit: Vec<AfterCommit>,
+}
+
+pub struct Credit {
+    max_bytes: u64,
+    loans: RefCell<VecDeque<Loan>>,
+    /// Records and bytes.
+    lent: Cell<(u64, u64)>,
+    repaid: Notify,
+}
+
+impl Credit {
+    pub fn new(max_bytes: u64) -> Self {
+        Self { max_bytes, loans: RefCell::default(), lent: Cell::default(), repaid: Notify::new() }
+    }
+
+    /// Any credit at all is enough for one more batch, so a large one is never starved.
+    pub fn is_available(&self) -> bool {
+        let (records, bytes) = self.lent.get();
+        self.loans.borrow().len() < MAX_TREES && records < MAX_RECORDS && bytes < self.max_bytes
+    }
+
+    pub async fn available(&self) {
+        self.wait_until(|| self.is_available()).await;
+    }
+
+    pub async fn all_repaid(&self) {
+        self.wait_until(|| self.loans.borrow().is_empty()).await;
+    }
+
+    pub fn lend(&self, loan: Loan) {
+        self.lent.update(|(records, bytes)| (records + loan.records, bytes + loan.bytes));
+        self.loans.borrow_mut().push_back(loan);
+    }
+
+    /// The oldest trees are durable.
+    pub fn repay(&self, trees: usize) {
+        let loans: Vec<_> = self.loans.borrow_mut().drain(..trees).collect();
+        for loan in loans {
+            self.lent.update(|(records, bytes)| (records - loan.records, bytes - loan.bytes));
+            loan.after_commit.into_iter().for_each(|action| action());
+        }
+        self.repaid.notify_waiters();
+    }
+
+    async fn wait_until(&self, holds: impl Fn() -> bool) {
+        while !holds() {
+            self.repaid.notified().await;
+        }
+    }
+}
