@@ -1,1 +1,21 @@
+//! The Weirgate agent. A program can add processor types of its own to [`registry`], and hand that to [`main`].
 
+mod agent;
+mod cli;
+mod commands;
+mod config;
+mod control;
+mod identity;
+mod logging;
+mod reference;
+
+pub use cli::main;
+pub use weirgate_core as core;
+
+/// The built-in processor types.
+pub fn registry() -> core::Registry {
+    let mut registry = core::Registry::default();
+    weirgate_mqtt::register(&mut registry);
+    weirgate_processors::register(&mut registry);
+    registry
+}

@@ -1,0 +1,109 @@
+//! One run of the agent: from a locked data folder and a checked plan to a clean stop.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+use weirgate_core::Clock;
+use weirgate_core::registry::Role;
+use weirgate_engine::{Engine, Plan, forget_state};
+use weirgate_store::{DEAD_LETTERS, DataFolder, InUse, Store};
+
+use crate::commands::{Commands, Status};
+use crate::config::Config;
+use crate::{control, identity};
+
+/// Long enough for a command on the stopped agent's folder to finish, or for a killed agent to be gone.
+pub const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// Whatever hangs, such as a dead disk, the process ends this long after it is told to stop.
+const STOP_DEADLINE: Duration = Duration::from_secs(10);
+
+pub struct Agent {
+    pub commands: Rc<Commands>,
+    pub engine: Engine,
+    store: Store,
+    _control: Option<control::Server>,
+    _folder: Option<DataFolder>,
+}
+
+impl Agent {
+    /// Needs a running actix system. No flow runs until one is applied to the engine.
+    pub async fn open(config: &Config) -> Result<Self> {
+        let folder = match DataFolder::lock(&config.data_dir, LOCK_PATIENCE) {
+            Err(error) if config.store_folder().is_none() && !error.is::<InUse>() => {
+                tracing::warn!("{error:#}; `weirgate status` will not reach this agent");
+                None
+            }
+            locked => Some(locked?),
+        };
+        if config.settings.id.is_none()
+            && let Some(Err(error)) = config.store_folder().map(identity::keep)
+        {
+            tracing::warn!("cannot keep the device's id in the data folder: {error}");
+        }
+        let (clock, device) = (Clock::system(), config.device());
+        let store = Store::open(config.store_folder(), &config.settings.storage, clock.clone()).await?;
+        let engine = Engine::start(store.clone(), device, clock);
+        let commands = Rc::new(Commands::new(config, store.clone(), Some(engine.clone())));
+        let control = folder.as_ref().and_then(|folder| {
+            let server = control::Server::start(folder.path(), commands.clone());
+            server.inspect_err(|error| tracing::warn!("`weirgate status` will not reach this agent: {error}")).ok()
+        });
+        Ok(Self { commands, engine, store, _control: control, _folder: folder })
+    }
+
+    /// Stops the flow and closes the store. Gives the status at the end.
+    pub async fn stop(self) -> Result<Status> {
+        let flow = self.engine.stop().await?;
+        self.engine.on_flow_thread(weirgate_mqtt::close_links).await?;
+        let status = self.commands.keep_last_status(flow).await?;
+        self.store.close().await?;
+        Ok(status)
+    }
+}
+
+/// Runs until the flow is finished or a signal comes. `restart` makes the sources start over.
+pub async fn run(config: &Config, plan: Plan, restart: bool) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (began, is_job) = (Instant::now(), plan.is_job());
+    let agent = Agent::open(config).await?;
+    let names = |role: Role| plan.steps.iter().filter(move |step| step.role == role);
+    if restart {
+        forget_state(&agent.store, &plan, names(Role::Source).chain(names(Role::StatefulTransform))).await?;
+    }
+    let place = config.store_folder().map_or("memory".into(), |folder| folder.display().to_string());
+    tracing::info!("running {} processors as {}, with queues in {place}", plan.steps.len(), config.device().id);
+    agent.engine.apply(plan.clone()).await.context("cannot start the flow")?;
+    agent.commands.warn_of_unread_queues().await?;
+    let has_finished = tokio::select! {
+        () = agent.engine.finished() => true,
+        _ = terminate.recv() => false,
+        _ = interrupt.recv() => false,
+    };
+    std::thread::spawn(|| {
+        std::thread::sleep(STOP_DEADLINE);
+        tracing::error!("could not stop cleanly in {} seconds; nothing acknowledged is lost", STOP_DEADLINE.as_secs());
+        std::process::exit(1);
+    });
+    let status = agent.stop().await?;
+    let total = |role, figure: fn(&weirgate_core::monitor::Totals) -> u64| {
+        let of_role = status.flow.processors.iter().filter(|it| names(role).any(|step| step.name == it.name));
+        of_role.map(|processor| figure(&processor.figures.totals)).sum::<u64>()
+    };
+    let (read, sent) = (total(Role::Source, |it| it.records_in), total(Role::Sink, |it| it.records_out));
+    let (dead, waiting): (Vec<_>, _) = status.queues.iter().partition(|queue| queue.name == DEAD_LETTERS);
+    let [dead, waiting] = [dead, waiting].map(|queues| queues.iter().map(|queue| queue.report.records).sum::<u64>());
+    let (how, seconds) = (if has_finished { "finished" } else { "stopped" }, began.elapsed().as_secs_f64());
+    tracing::info!("{how} after {seconds:.1} s: {read} records read, {sent} sent, {waiting} queued");
+    if dead > 0 {
+        tracing::warn!("{dead} records are dead letters; `weirgate queue peek` shows why");
+    }
+    if has_finished && read == 0 && !restart {
+        tracing::info!("there was nothing new to read; `--restart` reads everything again");
+    }
+    if is_job && !has_finished {
+        bail!("the job was stopped before its end; run it again to go on from there");
+    }
+    Ok(())
+}

@@ -1,0 +1,143 @@
+//! The command line. Exit status 0 is success, 1 a failed run, and 2 a wrong call or file.
+
+mod check;
+mod door;
+mod queue;
+mod status;
+mod table;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use weirgate_core::Registry;
+use weirgate_core::settings::Findings;
+
+use self::door::Door;
+use crate::commands::{Command, WrongCall};
+use crate::config::Config;
+use crate::logging::{self, Format, Level, LogSettings};
+use crate::{agent, reference};
+
+/// Collects, transforms, stores and forwards data, and loses none of it.
+#[derive(Parser)]
+#[command(name = "weirgate", version)]
+struct Cli {
+    #[command(subcommand)]
+    action: Action,
+    /// The device's settings [default: agent.yaml here or in /etc/weirgate, if there is one]
+    #[arg(long, global = true, env = "WEIRGATE_CONFIG", value_name = "AGENT")]
+    config: Option<PathBuf>,
+    /// Where queues and state are kept [default: data_dir in agent.yaml, or ./weirgate-data]
+    #[arg(long, global = true, env = "WEIRGATE_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Answer in JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Run a flow, until it is stopped or its sources have ended and all is delivered
+    Run {
+        /// [default: flow in agent.yaml, or flow.yaml]
+        flow: Option<PathBuf>,
+        /// Make sources and stateful processors forget where they were; queues are kept
+        #[arg(long)]
+        restart: bool,
+        /// [default: info]
+        #[arg(long, env = "WEIRGATE_LOG")]
+        log_level: Option<Level>,
+        /// [default: text]
+        #[arg(long)]
+        log_format: Option<Format>,
+    },
+    /// Find the mistakes in a flow without running it
+    Check {
+        /// [default: flow in agent.yaml, or flow.yaml]
+        flow: Option<PathBuf>,
+    },
+    /// Show each processor's rates, queue and errors, on a running or a stopped agent
+    Status,
+    /// Look into queues and dead letters, and retry or purge their records
+    #[command(subcommand)]
+    Queue(queue::Action),
+    /// Change how much the running agent logs
+    LogLevel { level: Level },
+    /// Describe the settings of every processor type, or of one
+    Reference {
+        #[arg(value_name = "TYPE")]
+        kind: Option<String>,
+    },
+    /// Print the JSON Schema of a flow file, for editors
+    Schema {
+        /// That of agent.yaml instead
+        #[arg(long)]
+        agent: bool,
+    },
+}
+
+/// Runs the `weirgate` command with these processor types.
+pub fn main(registry: Registry) -> ExitCode {
+    let cli = Cli::parse();
+    let Err(error) = actix::System::new().block_on(cli.execute(&registry)) else { return ExitCode::SUCCESS };
+    // The reader of our output, such as `head`, has seen enough.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    _ = match error.downcast_ref::<Findings>() {
+        Some(findings) => writeln!(io::stderr(), "{findings}{}", check::tally(findings)),
+        None => writeln!(io::stderr(), "error: {error:#}"),
+    };
+    ExitCode::from(if error.is::<Findings>() || error.is::<WrongCall>() { 2 } else { 1 })
+}
+
+/// Counts an error as the caller's.
+fn wrong_call(error: anyhow::Error) -> anyhow::Error {
+    if error.is::<Findings>() { error } else { WrongCall(format!("{error:#}")).into() }
+}
+
+impl Cli {
+    async fn execute(self, registry: &Registry) -> Result<()> {
+        let config = || Config::load(self.config.as_deref(), self.data_dir.as_deref()).map_err(wrong_call);
+        let out = &mut io::BufWriter::new(io::stdout());
+        match self.action {
+            Action::Run { flow, restart, log_level, log_format } => {
+                let config = config()?;
+                let (plan, warnings) = check::load(&config, flow.as_deref(), registry)?;
+                let LogSettings { level, format } = config.settings.log;
+                logging::start(LogSettings { level: log_level.unwrap_or(level), format: log_format.unwrap_or(format) });
+                check::log(&warnings);
+                agent::run(&config, plan, restart).await?;
+            }
+            Action::Check { flow } => {
+                let loaded = config().and_then(|config| check::load(&config, flow.as_deref(), registry));
+                check::report(loaded, self.json, out)?;
+            }
+            Action::Status => Door::with(&config()?, async |door| status::show(door, self.json, out).await).await?,
+            Action::Queue(action) => {
+                Door::with(&config()?, async |door| action.run(door, self.json, out).await).await?
+            }
+            Action::LogLevel { level } => {
+                Door::with(&config()?, async |door| door.call::<Level>(Command::LogLevel { level }).await).await?;
+            }
+            Action::Reference { kind } => {
+                write!(out, "{}", reference::markdown(registry, kind.as_deref()).map_err(wrong_call)?)?
+            }
+            Action::Schema { agent: false } => writeln!(out, "{:#}", reference::flow_schema(registry))?,
+            Action::Schema { agent: true } => writeln!(out, "{:#}", reference::agent_schema())?,
+        }
+        Ok(out.flush()?)
+    }
+}
+
+fn print_json(out: &mut impl Write, answer: &impl serde::Serialize) -> Result<()> {
+    Ok(writeln!(out, "{}", serde_json::to_string_pretty(answer)?)?)
+}
+
+/// "1 record", "2 records".
+fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", table::grouped(count), if count == 1 { "" } else { "s" })
+}

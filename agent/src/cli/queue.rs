@@ -1,0 +1,152 @@
+//! `weirgate queue`.
+
+use std::fs::File;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, bail};
+use base64::engine::general_purpose::STANDARD;
+use base64::write::EncoderWriter;
+use clap::Subcommand;
+use serde_json::Value;
+use weirgate_core::Text;
+use weirgate_core::monitor::printable;
+use weirgate_core::record::{ERROR, FAILED_IN};
+use weirgate_store::DEAD_LETTERS;
+
+use super::door::Door;
+use super::{counted, print_json, status};
+use crate::commands::{Command, Moved, QueuedRecord, Records, Selection, Status, WrongCall};
+
+const PEEKED_CHARS: usize = 300;
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// List the queues, with their depth and age
+    List,
+    /// Show the oldest records of a queue, and leave them there
+    Peek {
+        #[command(flatten)]
+        selection: Selection,
+        /// How many at most
+        #[arg(short = 'n', long, default_value_t = 10)]
+        limit: usize,
+    },
+    /// Write a queue's records to standard output as JSON Lines, and leave them there
+    Export(Selection),
+    /// Feed dead letters to the processors they failed in again, or any queue's records to another processor
+    Retry {
+        #[command(flatten)]
+        selection: Selection,
+        /// The processor that gets them
+        #[arg(long, value_name = "PROCESSOR")]
+        to: Option<Text>,
+    },
+    /// Delete a queue's records for good
+    Purge {
+        #[command(flatten)]
+        selection: Selection,
+        /// Really delete them; without this, only say how many there are
+        #[arg(long)]
+        yes: bool,
+    },
+}
+
+impl Action {
+    pub async fn run(self, door: &mut Door, json: bool, out: &mut impl Write) -> Result<()> {
+        let (command, verb) = match self {
+            Self::List => {
+                let status: Status = door.call(Command::Status).await?;
+                return if json { print_json(out, &status.queues) } else { status::print_queues(&status, out) };
+            }
+            Self::Peek { selection, limit } => return peek(door, &selection, limit, json, out).await,
+            Self::Export(selection) => return each(door, &selection, usize::MAX, |record| export(record, out)).await,
+            Self::Purge { selection, yes: false } => {
+                let mut count = 0;
+                each(door, &selection, usize::MAX, |_| {
+                    count += 1;
+                    Ok(())
+                })
+                .await?;
+                let what = format!("{} from {}", counted(count, "record"), selection.queue);
+                bail!(WrongCall(format!("this would delete {what} for good; add --yes to do it")));
+            }
+            Self::Purge { selection, yes: true } => (Command::QueuePurge { selection }, "deleted"),
+            Self::Retry { selection, to } => (Command::QueueRetry { selection, to }, "queued again"),
+        };
+        let moved: Moved = door.call(command).await?;
+        if json {
+            return print_json(out, &moved);
+        }
+        writeln!(out, "{} {verb}", counted(moved.records, "record"))?;
+        moved.left.iter().try_for_each(|(why, count)| Ok(writeln!(out, "{} left: {why}", counted(*count, "record"))?))
+    }
+}
+
+/// Visits the matching records that are in the queue when it starts.
+async fn each(
+    door: &mut Door,
+    selection: &Selection,
+    mut limit: usize,
+    mut visit: impl FnMut(QueuedRecord) -> Result<()>,
+) -> Result<()> {
+    let (mut from, mut end) = (0, u64::MAX);
+    while limit > 0 && from < end {
+        let page: Records = door.call(Command::QueueRead { selection: selection.clone(), from, limit }).await?;
+        (from, end, limit) = (page.next, end.min(page.end), limit - page.records.len());
+        page.records.into_iter().try_for_each(&mut visit)?;
+    }
+    Ok(())
+}
+
+async fn peek(door: &mut Door, selection: &Selection, limit: usize, json: bool, out: &mut impl Write) -> Result<()> {
+    let mut records = Vec::new();
+    each(door, selection, limit, |record| {
+        records.push(record);
+        Ok(())
+    })
+    .await?;
+    if json {
+        return print_json(out, &records);
+    }
+    if records.is_empty() {
+        writeln!(out, "no such records in {}", selection.queue)?;
+    }
+    for record in records {
+        let mut attributes: serde_json::Map<String, Value> = serde_json::from_str(record.attributes.get())?;
+        let mut line = |label: &str, text: &str| {
+            let more = if text.chars().nth(PEEKED_CHARS).is_some() && label != "reason" { "…" } else { "" };
+            let shown = text.chars().take(if more.is_empty() { usize::MAX } else { PEEKED_CHARS });
+            writeln!(out, "{label:>10}  {}{more}", printable(&shown.collect::<String>()))
+        };
+        line("id", &format!("{}, received {:.3}", record.id, record.time))?;
+        for (label, name) in
+            [("failed in", FAILED_IN), ("reason", ERROR)].iter().filter(|_| selection.queue == DEAD_LETTERS)
+        {
+            line(label, attributes.shift_remove(*name).unwrap_or_default().as_str().unwrap_or_default())?;
+        }
+        if !attributes.is_empty() {
+            line("attributes", &Value::Object(attributes).to_string())?;
+        }
+        match (record.content, record.content_base64, record.content_file) {
+            (Some(content), ..) => {
+                line("content", &serde_json::from_str(content.get()).unwrap_or(content.to_string()))?
+            }
+            (_, Some(base64), _) => line("base64", &base64)?,
+            (.., file) => line("file", &file.unwrap_or_default().to_string_lossy())?,
+        }
+        writeln!(out)?;
+    }
+    Ok(())
+}
+
+/// Large content is streamed into the line, so that an export is complete in itself.
+fn export(mut record: QueuedRecord, out: &mut impl Write) -> Result<()> {
+    let file = record.content_file.take();
+    let line = serde_json::to_string(&record)?;
+    let Some(path) = file else { return Ok(writeln!(out, "{line}")?) };
+    let mut file = File::open(&path).with_context(|| format!("cannot read the content of {}", record.id))?;
+    write!(out, "{},\"content_base64\":\"", line.strip_suffix('}').unwrap_or_default())?;
+    let mut encoder = EncoderWriter::new(out, &STANDARD);
+    io::copy(&mut file, &mut encoder)?;
+    Ok(writeln!(encoder.finish()?, "\"}}")?)
+}

@@ -1,0 +1,91 @@
+//! `weirgate status` for people.
+
+use std::io::Write;
+
+use anyhow::Result;
+use weirgate_core::ByteSize;
+use weirgate_core::monitor::printable;
+use weirgate_engine::ProcessorStatus;
+use weirgate_store::DEAD_LETTERS;
+
+use super::door::Door;
+use super::table::{self, age, duration, grouped};
+use super::{counted, print_json};
+use crate::commands::{Command, QueueStatus, Status};
+
+pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<()> {
+    let status: Status = door.call(Command::Status).await?;
+    if json {
+        return print_json(out, &status);
+    }
+    let state = match (status.running, status.stopped_at) {
+        (true, _) => format!("running for {}", duration(status.uptime_seconds as f64)),
+        (false, Some(time)) => {
+            format!("not running (figures from its last clean stop, {} ago)", age(time, status.time))
+        }
+        (false, None) => "not running".into(),
+    };
+    let (used, max) = (ByteSize(status.storage.used_bytes), ByteSize(status.storage.max_bytes));
+    writeln!(out, "{} is {state}; storage holds {used} of {max}\n", status.id)?;
+    if !status.flow.processors.is_empty() {
+        let heading = ["PROCESSOR", "TYPE", "IN", "OUT", "DROPPED", "FAILED", "IN/S", "OUT/S", "WAIT IN", "WAIT OUT"];
+        table::print(out, &heading, 2, status.flow.processors.iter().map(processor_row).collect())?;
+        writeln!(out)?;
+    }
+    print_queues(&status, out)?;
+    let notes = notes(&status);
+    if !notes.is_empty() {
+        writeln!(out)?;
+    }
+    notes.iter().try_for_each(|note| Ok(writeln!(out, "{}", printable(note))?))
+}
+
+fn processor_row(ProcessorStatus { name, kind, figures, .. }: &ProcessorStatus) -> Vec<String> {
+    let rate = |rate: f64| if rate < 100.0 { format!("{rate:.1}") } else { grouped(rate as u64) };
+    let totals = [figures.totals.records_in, figures.totals.records_out, figures.totals.dropped, figures.totals.failed];
+    let rates = [figures.in_per_second, figures.out_per_second].map(rate);
+    let waits = [figures.input_wait_seconds, figures.output_wait_seconds].map(duration);
+    [name.to_string(), kind.to_string()].into_iter().chain(totals.map(grouped)).chain(rates).chain(waits).collect()
+}
+
+pub fn print_queues(status: &Status, out: &mut impl Write) -> Result<()> {
+    let row = |QueueStatus { name, report, .. }: &QueueStatus| {
+        let limit = report.max_bytes.map_or("-".into(), |bytes| ByteSize(bytes).to_string());
+        let oldest = report.oldest.map_or("-".into(), |time| age(time, status.time));
+        vec![name.clone(), grouped(report.records), ByteSize(report.bytes).to_string(), limit, oldest]
+    };
+    Ok(table::print(out, &["QUEUE", "RECORDS", "SIZE", "LIMIT", "OLDEST"], 1, status.queues.iter().map(row).collect())?)
+}
+
+/// What an operator should know, the most pressing first.
+fn notes(status: &Status) -> Vec<String> {
+    let mut notes: Vec<_> = status.storage.problem.iter().map(|problem| format!("storage: {problem}")).collect();
+    notes.extend(status.storage.damage.iter().map(|damage| format!("storage: {damage}")));
+    for QueueStatus { name, report, unread } in &status.queues {
+        let held = "its queue is full, and holds its senders back";
+        let stranded = format!("no processor reads this queue; `weirgate queue retry {name} --to PROCESSOR` moves it");
+        let dropped = format!("{} dropped to make room", counted(report.dropped, "record"));
+        let dead = "`weirgate queue peek` shows why they failed";
+        let has_dead_letters = name == DEAD_LETTERS && report.records > 0;
+        let all = [(report.full, held), (*unread, &stranded), (report.dropped > 0, &dropped), (has_dead_letters, dead)];
+        notes.extend(all.iter().filter(|(applies, _)| *applies).map(|(_, note)| format!("{name}: {note}")));
+    }
+    for ProcessorStatus { name, figures, .. } in &status.flow.processors {
+        notes.extend(figures.problem.iter().map(|problem| format!("{name}: now: {problem}")));
+        notes.extend(
+            figures.never_seen.iter().map(|field| format!("{name}: no record has had `{field}`; is it misspelt?")),
+        );
+        for error in &figures.errors {
+            let times = if error.count > 1 { format!(", {} times", grouped(error.count)) } else { String::new() };
+            notes.push(format!("{name}: {} ago{times}: {}", age(error.time, status.time), error.message));
+        }
+        let counters: Vec<_> =
+            figures.counters.iter().map(|(what, count)| format!("{what} {}", grouped(*count))).collect();
+        notes.extend((!counters.is_empty()).then(|| format!("{name}: {}", counters.join(", "))));
+    }
+    let nulls = status.non_finite_as_null;
+    notes.extend(
+        (nulls > 0).then(|| format!("{} with no JSON form (NaN, infinity) sent as null", counted(nulls, "number"))),
+    );
+    notes
+}

@@ -1,0 +1,107 @@
+//! How the agent is: from the engine while it runs, and from what it left in the data folder once it has stopped.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use weirgate_core::{Text, Timestamp, json};
+use weirgate_engine::{FlowStatus, RETRY_SUFFIX};
+use weirgate_store::{QueueReport, Report, write_atomically};
+
+use super::Commands;
+
+const LAST_STATUS: &str = "last-status.json";
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub id: Text,
+    pub version: String,
+    pub running: bool,
+    pub time: Timestamp,
+    pub uptime_seconds: u64,
+    /// For a stopped agent, when the processors' figures were taken: at its last clean stop.
+    pub stopped_at: Option<Timestamp>,
+    #[serde(flatten)]
+    pub flow: FlowStatus,
+    pub queues: Vec<QueueStatus>,
+    pub storage: Report,
+    /// NaNs and infinities that were written as `null`.
+    pub non_finite_as_null: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct QueueStatus {
+    pub name: String,
+    #[serde(flatten)]
+    pub report: QueueReport,
+    /// No processor of the running flow reads it.
+    pub unread: bool,
+}
+
+impl Commands {
+    pub async fn status(&self) -> Result<Status> {
+        match &self.engine {
+            Some(engine) => self.status_with(engine.status().await?).await,
+            None => {
+                let kept = self.store_folder.as_ref().and_then(|folder| std::fs::read(folder.join(LAST_STATUS)).ok());
+                let mut last: Status = kept.and_then(|kept| serde_json::from_slice(&kept).ok()).unwrap_or_default();
+                for figures in last.flow.processors.iter_mut().map(|processor| &mut processor.figures) {
+                    (figures.in_per_second, figures.out_per_second, figures.problem) = (0.0, 0.0, None);
+                }
+                let Status { id, stopped_at, uptime_seconds, non_finite_as_null, .. } = last;
+                let now = self.status_with(last.flow).await?;
+                Ok(Status {
+                    id: if id.is_empty() { now.id } else { id },
+                    stopped_at,
+                    uptime_seconds,
+                    non_finite_as_null,
+                    ..now
+                })
+            }
+        }
+    }
+
+    async fn status_with(&self, flow: FlowStatus) -> Result<Status> {
+        let mut storage = self.store.report().await?;
+        let is_running = self.engine.is_some();
+        let is_in_flow = |name: &str| flow.processors.iter().any(|processor| processor.name == name);
+        let mut queues = Vec::new();
+        for (key, report) in std::mem::take(&mut storage.queues) {
+            let is_own =
+                report.max_bytes.is_some() || (!is_running && (is_in_flow(&key.name) || key.is_dead_letters()));
+            let unread = is_running && !is_own && !key.name.strip_suffix(RETRY_SUFFIX).is_some_and(is_in_flow);
+            if is_own || report.records > 0 {
+                queues.push(QueueStatus { name: key.to_string(), report, unread });
+            }
+        }
+        Ok(Status {
+            id: self.id.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            running: is_running,
+            time: Timestamp::now(),
+            uptime_seconds: self.started.elapsed().as_secs(),
+            stopped_at: None,
+            flow,
+            queues,
+            storage,
+            non_finite_as_null: json::non_finite_written(),
+        })
+    }
+
+    /// Leaves the processors' figures and errors for `status` on the stopped agent.
+    pub async fn keep_last_status(&self, flow: FlowStatus) -> Result<Status> {
+        let status = Status { stopped_at: Some(Timestamp::now()), ..self.status_with(flow).await? };
+        if let Some(folder) = &self.store_folder
+            && let Err(error) = write_atomically(&folder.join(LAST_STATUS), &serde_json::to_vec(&status)?)
+        {
+            tracing::warn!("cannot keep the last status in the data folder: {error}");
+        }
+        Ok(status)
+    }
+
+    pub async fn warn_of_unread_queues(&self) -> Result<()> {
+        for QueueStatus { name, report, .. } in self.status().await?.queues.iter().filter(|queue| queue.unread) {
+            let cure = format!("`weirgate queue retry {name} --to PROCESSOR` moves them");
+            tracing::warn!("no processor reads the queue {name}, which holds {} records; {cure}", report.records);
+        }
+        Ok(())
+    }
+}

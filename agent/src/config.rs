@@ -1,0 +1,123 @@
+//! agent.yaml: what belongs to the device, and is the same whichever flow runs on it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use weirgate_core::settings::{self, Findings, IndexMap, Node, Objections, Scope, Shape, SourceFile, Unset};
+use weirgate_core::{Device, FilePath, Registry, Settings, Text, Value};
+use weirgate_engine::plan::{self, Plan, Surroundings};
+use weirgate_store::{Quota, StorageSettings};
+
+use crate::identity;
+use crate::logging::LogSettings;
+
+/// Looked for in this order when none is named.
+const USUAL_PLACES: [&str; 2] = ["agent.yaml", "/etc/weirgate/agent.yaml"];
+
+/// The settings of one device. The file is optional, and so is each key.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct AgentSettings {
+    /// Names the device: `agent.id` in expressions, and part of each default MQTT client id.
+    /// The default is made from the machine's identity at the first start, and kept in the data folder.
+    pub id: Option<String>,
+    /// Read as `agent.labels.NAME` in expressions.
+    pub labels: IndexMap<String, String>,
+    /// Read as `vars.NAME` in expressions.
+    pub vars: IndexMap<String, Value>,
+    /// The flow to run when the command line names none. The default is `flow.yaml` beside this file.
+    pub flow: Option<FilePath>,
+    /// Where queues and state are kept. The default is `weirgate-data` in the current folder.
+    pub data_dir: Option<FilePath>,
+    pub storage: StorageSettings,
+    pub log: LogSettings,
+    /// Named connections, which a flow uses like those in its own file.
+    #[serde(rename = "connections")]
+    _connections: IndexMap<String, Value>,
+}
+
+impl Settings for AgentSettings {
+    fn check(&self, objections: &mut Objections) {
+        if self.id.as_deref().is_some_and(|id| !identity::is_valid(id)) {
+            objections.error(
+                "id",
+                "this id cannot be part of a topic",
+                "use up to 64 letters, digits, `.`, `_` and `-`",
+            );
+        }
+        if let Err(error) = Quota::new(&self.storage, self.data_dir.as_deref().or(Some(Path::new(".")))) {
+            objections.error("storage.max_size", error.to_string(), "write sizes with a unit, as in 512 MiB");
+        }
+    }
+}
+
+pub struct Config {
+    pub settings: AgentSettings,
+    pub data_dir: PathBuf,
+    pub default_flow: PathBuf,
+    connections: Option<Node>,
+}
+
+impl Config {
+    /// A mistake in the file comes back as [`Findings`].
+    pub fn load(named: Option<&Path>, data_dir: Option<&Path>) -> Result<Self> {
+        let path = named.or_else(|| USUAL_PLACES.into_iter().map(Path::new).find(|path| path.exists()));
+        let (settings, connections) = path.map(read).transpose()?.unwrap_or_default();
+        let data_dir = data_dir.or(settings.data_dir.as_deref()).unwrap_or(Path::new("weirgate-data")).to_owned();
+        let beside = || path.and_then(Path::parent).unwrap_or(Path::new("")).join("flow.yaml");
+        let default_flow = settings.flow.as_deref().map_or_else(beside, Path::to_owned);
+        Ok(Self { settings, data_dir, default_flow, connections })
+    }
+
+    /// `None` when everything is kept in memory.
+    pub fn store_folder(&self) -> Option<&Path> {
+        (!self.settings.storage.memory).then_some(&self.data_dir)
+    }
+
+    pub fn device(&self) -> Arc<Device> {
+        Arc::new(Device {
+            id: self.settings.id.as_deref().map_or_else(|| identity::of_device(&self.data_dir), Text::from),
+            labels: self.settings.labels.clone().into_iter().collect(),
+            vars: self.settings.vars.clone().into_iter().collect(),
+        })
+    }
+
+    /// Gives the plan and its warnings. Mistakes come back as [`Findings`].
+    pub fn plan(&self, flow: &Arc<SourceFile>, registry: &Registry) -> Result<(Plan, Findings)> {
+        let (device, quota) = (self.device(), Quota::new(&self.settings.storage, self.store_folder())?);
+        let surroundings =
+            Surroundings { registry, device, connections: self.connections.as_ref(), quota, variable: &variable };
+        match plan::load(flow, &surroundings) {
+            (Some(plan), warnings) => Ok((plan, warnings)),
+            (None, mistakes) => Err(mistakes.into()),
+        }
+    }
+}
+
+fn variable(name: &str) -> Result<String, Unset> {
+    std::env::var(name).map_err(|_| Unset::Missing)
+}
+
+fn read(path: &Path) -> Result<(AgentSettings, Option<Node>)> {
+    let mut findings = Findings::default();
+    let node = Node::parse(&SourceFile::read(path)?).map_err(|mistake| findings.push(mistake));
+    let read = node.ok().and_then(|mut node| {
+        node.expand_variables(&variable, &mut findings);
+        spell_out_memory(&mut node);
+        let (settings, _) = Scope::default().enter(|| settings::read_checked(&node, &mut findings));
+        Some((settings?, node.get("connections").cloned()))
+    });
+    read.filter(|_| findings.errors() == 0).ok_or_else(|| findings.into())
+}
+
+fn spell_out_memory(settings: &mut Node) {
+    if let Some(word) = settings.get("storage").filter(|storage| storage.as_str() == Some("memory")).cloned() {
+        let mut storage = settings.take(|key| key == "storage");
+        storage.shape = Shape::Map(Vec::new());
+        storage.insert("memory", Node { shape: Shape::Scalar { text: "true".into(), quoted: false }, ..word });
+        settings.insert("storage", storage);
+    }
+}

@@ -1,0 +1,115 @@
+//! The private Unix socket in the data folder: one command a line in, one answer a line out, both JSON.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::task::JoinHandle;
+
+use crate::commands::{Command, Commands, WrongCall};
+
+const FILE_NAME: &str = "control.sock";
+const MAX_COMMAND_BYTES: u64 = 8 << 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Answer {
+    Ok(Box<RawValue>),
+    WrongCall(String),
+    Failed(String),
+}
+
+/// A socket's path may have about a hundred bytes, so a deep folder is reached through its descriptor.
+fn short_path(folder: &Path) -> io::Result<(PathBuf, Option<File>)> {
+    let path = folder.join(FILE_NAME);
+    if path.as_os_str().len() < 100 {
+        return Ok((path, None));
+    }
+    let folder = File::open(folder)?;
+    Ok((format!("/proc/self/fd/{}/{FILE_NAME}", folder.as_raw_fd()).into(), Some(folder)))
+}
+
+pub struct Server {
+    path: PathBuf,
+    task: JoinHandle<()>,
+}
+
+impl Server {
+    /// The caller holds the folder's lock, so a socket that is there is a dead agent's.
+    pub fn start(folder: &Path, commands: Rc<Commands>) -> io::Result<Self> {
+        let (path, _folder) = short_path(folder)?;
+        _ = fs::remove_file(&path);
+        let listener = UnixListener::bind(&path)?;
+        fs::set_permissions(&path, Permissions::from_mode(0o600))?;
+        let task = actix::spawn(async move {
+            loop {
+                match listener.accept().await {
+                    Ok((client, _)) => drop(actix::spawn(serve(client, commands.clone()))),
+                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                }
+            }
+        });
+        Ok(Self { path: folder.join(FILE_NAME), task })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.task.abort();
+        _ = fs::remove_file(&self.path);
+    }
+}
+
+async fn serve(client: UnixStream, commands: Rc<Commands>) -> Result<()> {
+    ensure!([0, rustix::process::geteuid().as_raw()].contains(&client.peer_cred()?.uid()));
+    let mut client = BufReader::new(client);
+    loop {
+        let mut line = Vec::new();
+        (&mut client).take(MAX_COMMAND_BYTES).read_until(b'\n', &mut line).await?;
+        ensure!(line.ends_with(b"\n"));
+        let answer = match serde_json::from_slice(&line) {
+            Err(error) => Answer::WrongCall(format!("the agent does not know this command: {error}")),
+            Ok(command) => match commands.execute(command).await {
+                Ok(answer) => Answer::Ok(answer),
+                Err(error) if error.is::<WrongCall>() => Answer::WrongCall(format!("{error:#}")),
+                Err(error) => Answer::Failed(format!("{error:#}")),
+            },
+        };
+        send(client.get_mut(), &answer).await?;
+    }
+}
+
+async fn send(socket: &mut UnixStream, message: &impl Serialize) -> Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(socket.write_all(&line).await?)
+}
+
+pub struct Client(BufReader<UnixStream>);
+
+impl Client {
+    pub async fn connect(folder: &Path) -> io::Result<Self> {
+        let (path, _folder) = short_path(folder)?;
+        Ok(Self(BufReader::new(UnixStream::connect(path).await?)))
+    }
+
+    pub async fn call(&mut self, command: &Command) -> Result<Box<RawValue>> {
+        send(self.0.get_mut(), command).await?;
+        let mut line = Vec::new();
+        ensure!(self.0.read_until(b'\n', &mut line).await? > 0, "the agent stopped before it answered");
+        match serde_json::from_slice(&line)? {
+            Answer::Ok(answer) => Ok(answer),
+            Answer::WrongCall(message) => Err(WrongCall(message).into()),
+            Answer::Failed(message) => Err(anyhow!(message)),
+        }
+    }
+}

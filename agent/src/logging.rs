@@ -1,0 +1,184 @@
+//! Logs on standard error, as text or JSON. The level can change while running, and repeats are rate-limited.
+
+use std::collections::HashMap;
+use std::fmt::{Debug, Write as _};
+use std::io::Write as _;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tracing::field::{Field, Visit};
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Metadata, Subscriber, callsite, span};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::registry::LookupSpan;
+use weirgate_core::{Timestamp, monitor};
+
+/// One place in the code may log this many different lines for one processor in each window.
+const LINES_A_WINDOW: usize = 10;
+const WINDOW: Duration = Duration::from_secs(60);
+
+static LEVEL: AtomicU8 = AtomicU8::new(Level::Info as u8);
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+    Trace,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+/// What is logged on standard error.
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct LogSettings {
+    /// The default is `info`. `weirgate log-level` changes it while the agent runs.
+    pub level: Level,
+    /// The default is `text`.
+    pub format: Format,
+}
+
+pub fn start(settings: LogSettings) {
+    set_level(settings.level);
+    let logger = Logger { format: settings.format, limiter: Mutex::default() };
+    if tracing::subscriber::set_global_default(tracing_subscriber::registry().with(logger)).is_ok() {
+        // The engine catches a processor's panic, so one bad record in a million must not flood the log.
+        std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+    }
+}
+
+pub fn set_level(level: Level) {
+    LEVEL.store(level as u8, Relaxed);
+    callsite::rebuild_interest_cache();
+}
+
+fn level() -> LevelFilter {
+    use LevelFilter as Filter;
+    [Filter::ERROR, Filter::WARN, Filter::INFO, Filter::DEBUG, Filter::TRACE][usize::from(LEVEL.load(Relaxed))]
+}
+
+struct Logger {
+    format: Format,
+    limiter: Mutex<HashMap<(callsite::Identifier, String), Window>>,
+}
+
+struct Window {
+    began: Instant,
+    shown: heapless::Vec<u64, LINES_A_WINDOW>,
+    suppressed: u64,
+}
+
+impl Window {
+    fn new(now: Instant) -> Self {
+        Self { began: now, shown: heapless::Vec::new(), suppressed: 0 }
+    }
+
+    /// If the line is to be shown, how many were left out since the last one.
+    fn admit(&mut self, line: &str, now: Instant) -> Option<u64> {
+        if now - self.began >= WINDOW {
+            *self = Self { suppressed: self.suppressed, ..Self::new(now) };
+        }
+        let hash = twox_hash::XxHash3_64::oneshot(line.as_bytes());
+        let is_repeat = self.shown.iter().filter(|shown| **shown == hash).count() >= 3;
+        if is_repeat || self.shown.push(hash).is_err() {
+            self.suppressed += 1;
+            return None;
+        }
+        Some(std::mem::take(&mut self.suppressed))
+    }
+}
+
+/// The message, then any other fields as `name=value`.
+#[derive(Default)]
+struct Line(String);
+
+impl Visit for Line {
+    fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
+        _ = match field.name() {
+            "message" | "name" if self.0.is_empty() => write!(self.0, "{value:?}"),
+            name => write!(self.0, " {name}={value:?}"),
+        };
+    }
+}
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Logger {
+    fn enabled(&self, metadata: &Metadata, _: Context<S>) -> bool {
+        // The demo's broker is no part of the agent.
+        *metadata.level() <= level() && !metadata.target().starts_with("rumqttd")
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(level())
+    }
+
+    fn on_new_span(&self, attributes: &span::Attributes, id: &span::Id, context: Context<S>) {
+        let mut name = Line::default();
+        attributes.record(&mut name);
+        context.span(id).inspect(|span| span.extensions_mut().insert(name));
+    }
+
+    fn on_event(&self, event: &Event, context: Context<S>) {
+        let name = context.event_span(event).and_then(|span| Some(span.extensions().get::<Line>()?.0.clone()));
+        let (mut line, level, processor) = (Line::default(), event.metadata().level(), name.unwrap_or_default());
+        event.record(&mut line);
+        let suppressed = if *level > tracing::Level::INFO {
+            0
+        } else {
+            let (now, mut limiter) = (Instant::now(), self.limiter.lock().unwrap_or_else(PoisonError::into_inner));
+            let key = (event.metadata().callsite(), processor.clone());
+            if !limiter.contains_key(&key) {
+                limiter.retain(|_, window| now - window.began < 60 * WINDOW);
+            }
+            let Some(suppressed) = limiter.entry(key).or_insert(Window::new(now)).admit(&line.0, now) else { return };
+            suppressed
+        };
+        let time = format!("{:.3}", Timestamp::now());
+        let mut text = match self.format {
+            Format::Text => {
+                let speaker = if processor.is_empty() { processor } else { processor + ": " };
+                let note = if suppressed > 0 { format!(" ({suppressed} more were left out)") } else { String::new() };
+                format!("{time} {level:>5} {speaker}{}{note}", monitor::printable(&line.0))
+            }
+            Format::Json => {
+                let mut object = serde_json::json!({ "time": time, "level": level.as_str(), "message": line.0 });
+                if !processor.is_empty() {
+                    object["processor"] = processor.into();
+                }
+                if suppressed > 0 {
+                    object["suppressed"] = suppressed.into();
+                }
+                object.to_string()
+            }
+        };
+        text.push('\n');
+        _ = std::io::stderr().write_all(text.as_bytes());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn repeats_are_left_out_and_counted_in_the_next_window() {
+        let start = Instant::now();
+        let mut window = Window::new(start);
+        assert_eq!((0..100).filter_map(|_| window.admit("the same", start)).count(), 3);
+        assert_eq!(window.admit("another", start), Some(97));
+        assert_eq!((0..100).filter_map(|n| window.admit(&format!("line {n}"), start)).count(), 6);
+        assert_eq!(window.admit("the same", start + WINDOW), Some(94));
+    }
+}
