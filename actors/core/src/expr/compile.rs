@@ -12,6 +12,8 @@ use crate::{Map, Text, Value};
 
 /// Working out a term recurses, so its depth is bounded.
 const MAX_DEPTH: usize = 100;
+/// The attributes that are meant to span several levels of a topic or path.
+const ADDRESSES: [&str; 3] = ["topic", "response_topic", "path"];
 
 #[derive(Default)]
 pub struct Compiler {
@@ -19,6 +21,8 @@ pub struct Compiler {
     pub locals: Vec<Text>,
     /// Set when a term reads the record's content, which comes from outside.
     pub reads_content: bool,
+    /// Set when a term reads an attribute that may hold outside text, as one that `set` copied from a field does.
+    pub reads_label: bool,
     /// Like `reads_content`, but never cleared, and not set by a local.
     pub names_content: bool,
     /// Where the locals of the innermost `for` begin. A `set` changes one of those, and hides an outer one.
@@ -99,9 +103,9 @@ impl Compiler {
                         );
                     }
                     ("safe", []) => {
-                        let reads_content = self.reads_content;
+                        let before = (self.reads_content, self.reads_label);
                         let term = self.term(subject)?;
-                        self.reads_content = reads_content;
+                        (self.reads_content, self.reads_label) = before;
                         term
                     }
                     (name, arguments) => {
@@ -237,7 +241,10 @@ impl Compiler {
             (Term::Attributes, Term::Constant(Value::Text(key))) => match key.as_str() {
                 "id" => Term::Id,
                 "time" => Term::Time,
-                _ => Term::Attribute(key),
+                name => {
+                    self.reads_label |= !ADDRESSES.contains(&name);
+                    Term::Attribute(key)
+                }
             },
             (Term::This, Term::Constant(Value::Text(key))) => Term::Field(key),
             (Term::Constant(Value::Map(map)), Term::Constant(Value::Text(key))) => match map.get(&key) {

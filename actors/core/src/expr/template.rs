@@ -46,7 +46,7 @@ enum Part {
 /// What one `{{ }}` put into the text.
 pub struct Insertion<'a> {
     pub text: &'a str,
-    /// It was read from the record's content, and not marked `| safe`: it must not change the text's structure.
+    /// It is a field, or an attribute that is no address, and not marked `| safe`: it must not change the structure.
     pub from_content: bool,
 }
 
@@ -111,10 +111,10 @@ impl Compiler {
                 Stmt::Template(template) => return self.block(&template.children),
                 Stmt::EmitRaw(raw) => Part::Literal(raw.raw.into()),
                 Stmt::EmitExpr(emit) => {
-                    self.reads_content = false;
+                    (self.reads_content, self.reads_label) = (false, false);
                     match self.term(&emit.expr)? {
                         Term::Constant(value) if value != Value::Null => Part::Literal(value.to_string()),
-                        term => Part::Insert { term, from_content: self.reads_content },
+                        term => Part::Insert { term, from_content: self.reads_content || self.reads_label },
                     }
                 }
                 Stmt::IfCond(it) => {

@@ -229,13 +229,15 @@ fn a_template_knows_its_fixed_text_and_what_came_from_the_content() {
     assert_eq!(template("").as_constant(), Some(""));
     assert_eq!([template("up/{{ n }}/x").prefix(), template("{{ n }}/x").prefix()], ["up/", ""]);
     let marks = std::cell::RefCell::new(Vec::new());
-    let mixed = template("{{ n }}{{ attr.topic }}{{ n | safe }}{{ (n | safe) ~ name }}{% set x = n %}{{ x }}");
+    let mixed = template(
+        "{{ n }}{{ attr.topic }}{{ n | safe }}{{ (n | safe) ~ name }}{% set x = n %}{{ x }}{{ attr.a | d(1) }}",
+    );
     let note = |insertion: Insertion| {
         marks.borrow_mut().push(insertion.from_content);
         Ok(())
     };
     mixed.render_vetted(&sample(), &mut String::new(), &note).unwrap();
-    assert_eq!(marks.into_inner(), [true, false, false, true, true]);
+    assert_eq!(marks.into_inner(), [true, false, false, true, true, true]);
 }
 
 #[test]
