@@ -199,10 +199,8 @@ impl Compiler {
 
     /// A name or path that must be there.
     fn named(&mut self, tree: &Expr) -> Compiled {
-        let reads_content = std::mem::take(&mut self.reads_content);
         let (term, name) = self.path(tree)?;
-        let is_content = self.reads_content && !matches!(term, Term::This | Term::Local(_));
-        self.reads_content |= reads_content;
+        let is_content = starts_at_field(&term);
         match term {
             Term::Absent(mistake) => Err(mistake),
             Term::Constant(_) => Ok(term),
@@ -280,6 +278,14 @@ impl Compiler {
         self.reads_content = true;
         self.names_content |= !matches!(term, Term::Local(_));
         term
+    }
+}
+
+/// Unlike `(this | split)[2]`, such a path needs a parsed record.
+fn starts_at_field(path: &Term) -> bool {
+    match path {
+        Term::Get(parent, _) => starts_at_field(parent),
+        other => matches!(other, Term::Field(_)),
     }
 }
 

@@ -253,6 +253,16 @@ fn misses_are_counted_and_a_name_never_found_is_suspect() {
 }
 
 #[test]
+fn only_a_path_from_a_field_needs_a_parsed_record() {
+    let node = Node::parse(&SourceFile::new("flow.yaml", "(this | split)[2] ~ attr.a ~ b.c ~ this.d")).unwrap();
+    let (_, reach) = Scope::default().enter(|| settings::read::<Expression>(&node, &mut Findings::default()));
+    assert_eq!(
+        reach.content_fields.iter().map(|(field, _)| field.name.as_str()).collect::<Vec<_>>(),
+        ["b.c", "this.d"]
+    );
+}
+
+#[test]
 fn keys_tell_kinds_apart_and_are_the_same_in_every_build() {
     let key = |json: &str| "this".parse::<Expression>().unwrap().key(&parsed(json)).unwrap();
     assert_eq!(key("1"), twox_hash::XxHash3_128::oneshot(b"1"));
