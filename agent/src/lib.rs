@@ -5,6 +5,8 @@ mod cli;
 mod commands;
 mod config;
 mod control;
+#[cfg(feature = "demo")]
+mod demo;
 mod identity;
 mod logging;
 mod reference;

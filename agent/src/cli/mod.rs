@@ -59,6 +59,9 @@ enum Action {
         /// [default: flow in agent.yaml, or flow.yaml]
         flow: Option<PathBuf>,
     },
+    /// Watch simulated sensors get through an outage of their uplink; it needs nothing else
+    #[cfg(feature = "demo")]
+    Demo,
     /// Show each processor's rates, queue and errors, on a running or a stopped agent
     Status,
     /// Look into queues and dead letters, and retry or purge their records
@@ -116,6 +119,8 @@ impl Cli {
                 let loaded = config().and_then(|config| check::load(&config, flow.as_deref(), registry));
                 check::report(loaded, self.json, out)?;
             }
+            #[cfg(feature = "demo")]
+            Action::Demo => crate::demo::run().await?,
             Action::Status => Door::with(&config()?, async |door| status::show(door, self.json, out).await).await?,
             Action::Queue(action) => {
                 Door::with(&config()?, async |door| action.run(door, self.json, out).await).await?
