@@ -1,4 +1,9 @@
 //! Runs the `weirgate` binary as a user would, against real files and servers on loopback.
 
+mod configs;
+#[cfg(feature = "demo")]
+mod demo;
 mod generated;
 mod support;
+mod transforms;
+mod values;
