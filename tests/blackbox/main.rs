@@ -3,6 +3,7 @@
 mod configs;
 #[cfg(feature = "demo")]
 mod demo;
+mod files;
 mod generated;
 mod support;
 mod transforms;

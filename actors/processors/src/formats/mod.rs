@@ -3,4 +3,5 @@
 pub mod csv;
 pub mod key_value;
 pub mod parts;
+pub mod pattern;
 pub mod scalar;

@@ -101,7 +101,8 @@ impl Framer<'_> {
                         length = memchr::memchr2(b'\n', b'\r', &rest[..length]).map_or(length, |end| end + 1);
                     }
                     let kept = rest[..length].iter().rposition(|byte| !b"\r\n\0".contains(byte)).map_or(0, |it| it + 1);
-                    self.fail(at..at + kept, &why);
+                    let hint = if str::from_utf8(&rest[..kept]).is_err() { ", or set `encoding`" } else { "" };
+                    self.fail(at..at + kept, &(why + hint));
                 }
             }
             at += length;
@@ -142,7 +143,7 @@ impl Framer<'_> {
 
     fn emit(&mut self, record: Range<usize>, is_part: bool) {
         match record.len() {
-            0 => self.outbox.count("empty_lines", 1),
+            _ if self.text[record.clone()].trim_ascii_start().is_empty() => self.outbox.count("empty_lines", 1),
             length if is_part || length > self.max_line => self.fail(record, &too_long(self.max_line)),
             _ => self.outbox.emit(self.text.slice(record).into()),
         }

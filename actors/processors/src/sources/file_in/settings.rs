@@ -9,6 +9,7 @@ use weirgate_core::{ByteSize, FilePath, Period, Settings};
 
 use super::find::{Exclusion, Glob};
 use crate::formats::csv::{self, with_csv_settings};
+use crate::formats::pattern;
 
 const LARGEST_MAX_LINE: ByteSize = ByteSize(64 << 20);
 
@@ -57,7 +58,7 @@ with_csv_settings! {
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Format {
-    /// Each line that is not empty, without its line end.
+    /// Each line that is not blank, without its line end.
     #[default]
     Lines,
     /// Each row, parsed into fields named by the header.
@@ -187,12 +188,6 @@ impl FromStr for Pattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Regex::new(text).map(Self).map_err(|error| {
-            let error = error.to_string();
-            let cause = error.lines().next_back().unwrap_or_default().trim_start_matches("error: ");
-            format!(
-                "this is no regular expression: {cause}\nput it in single quotes, and `\\` before a literal bracket"
-            )
-        })
+        Regex::new(text).map(Self).map_err(pattern::explain)
     }
 }

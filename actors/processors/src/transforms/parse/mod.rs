@@ -64,10 +64,7 @@ impl std::str::FromStr for Pattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let regex = Regex::new(text).map_err(|error| {
-            let cause = error.to_string().lines().last().unwrap_or_default().replace("error: ", "");
-            format!("this is not a regular expression: {cause}\nin single quotes, YAML leaves `\\` as it is")
-        })?;
+        let regex = Regex::new(text).map_err(crate::formats::pattern::explain)?;
         match regex.capture_names().flatten().next() {
             Some(_) => Ok(Self(regex)),
             None => Err("the pattern has no named group\nname each field, as in `(?<level>\\w+)`".into()),

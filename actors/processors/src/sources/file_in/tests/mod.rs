@@ -267,7 +267,7 @@ fn mistakes_in_the_settings_are_named() {
         ("{paths: [a], delimiter: ';'}", "add `format: csv`"),
         ("{paths: [in/a], format: whole, move_to: in}", "read from this folder"),
         ("{paths: [a], encoding: klingon}", "no known encoding"),
-        ("{paths: [a], multiline: {begins: '('}}", "no regular expression"),
+        ("{paths: [a], multiline: {begins: '('}}", "not a regular expression"),
         ("{paths: [a], multiline: {timeout: 1s}}", "either `begins` or `continues`"),
     ] {
         let findings = check::<FileInSettings>(yaml).1.to_string();

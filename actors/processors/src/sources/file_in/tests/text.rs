@@ -18,7 +18,7 @@ async fn read_once(settings: &str, content: impl AsRef<[u8]>) -> Emitted {
 async fn a_file_gives_the_same_lines_however_it_was_saved() {
     let saved: [Vec<u8>; 7] = [
         "a\nœĊ\n".into(),
-        "a\r\nœĊ".into(),
+        "a\r\n \t\r\nœĊ".into(),
         "\u{feff}a\r\n\r\n\nœĊ\r\n\r\n".into(),
         utf16("\u{feff}a\r\nœĊ\r\n", u16::to_le_bytes),
         utf16("\u{feff}a\nœĊ", u16::to_be_bytes),
@@ -29,6 +29,7 @@ async fn a_file_gives_the_same_lines_however_it_was_saved() {
         assert_eq!(read_once("", &content).await.texts("success"), ["a", "œĊ"], "{content:x?}");
     }
     assert_eq!(read_once("encoding: latin1", b"21 \xb0C\n").await.texts("success"), ["21 °C"]);
+    assert!(read_once("format: csv", b"t,unit\n21,\xb0C\n").await.reasons()[0].ends_with("or set `encoding`"));
 }
 
 #[tokio::test]
