@@ -95,7 +95,7 @@ fn an_overlong_line_is_a_dead_letter_with_all_its_bytes() {
     assert_eq!(agent.lines("out.log"), ["a", "b"]);
     let [letter] = &agent.dead_letters()[..] else { panic!("there is not one dead letter") };
     assert!(letter["attributes"]["error"].as_str().unwrap().contains("in.log at byte 2"));
-    assert_eq!(letter["content"].as_str().map(str::len), Some(10_000_000));
+    assert!(letter["content_base64"] == "eHh4".repeat(3_333_333) + "eA==");
 }
 
 #[test]

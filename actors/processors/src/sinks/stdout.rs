@@ -1,5 +1,7 @@
+use std::fs::File;
 use std::io::{self, Write};
-use std::sync::Arc;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context as _, Result};
 use schemars::JsonSchema;
@@ -41,9 +43,11 @@ impl Sink for Stdout {
     }
 }
 
-/// The lock keeps the lines of two sinks apart.
+/// Bypasses the standard library's handle, whose lock a stalled write would keep from everyone, even at exit.
 fn print(records: &[Record], breaks: LineBreaks) -> io::Result<()> {
-    let (mut out, mut line) = (buffered(io::stdout().lock()), Line::new(breaks));
+    static ONE_SINK_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_SINK_AT_A_TIME.lock();
+    let (mut out, mut line) = (buffered(File::from(io::stdout().as_fd().try_clone_to_owned()?)), Line::new(breaks));
     for record in records {
         line.load(&record.content)?;
         line.write_to(&mut out)?;
