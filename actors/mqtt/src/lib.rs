@@ -10,7 +10,7 @@ mod tls;
 pub mod topic;
 
 pub use connection::{Address, Connection, Qos, Tls, Version, Will};
-pub use link::{Link, close_links};
+pub use link::{Link, close_links, forget_departed_subscribers};
 pub use mqtt_in::MqttIn;
 pub use mqtt_out::MqttOut;
 pub use properties::Properties;

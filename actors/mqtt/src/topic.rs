@@ -122,6 +122,13 @@ impl Filter {
         self.meets(&other.text[other.start..], true)
     }
 
+    /// Whether this matches every topic that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        let mut levels = self.text.split('/').zip(other.text.split('/'));
+        let hides_hash = levels.any(|levels| levels == ("+", "#"));
+        !self.is_shared() && !other.is_shared() && !hides_hash && self.matches(&other.text)
+    }
+
     pub fn capture_names(&self) -> impl Iterator<Item = &str> {
         self.captures.iter().map(|(_, name)| name.as_str())
     }
@@ -185,6 +192,19 @@ mod tests {
         {
             assert_eq!(filter(one).overlaps(&filter(other)), expected, "{one} and {other}");
             assert_eq!(filter(other).overlaps(&filter(one)), expected, "{other} and {one}");
+        }
+    }
+
+    #[test]
+    fn a_filter_covers_another_only_if_it_matches_all_of_its_topics() {
+        for (one, other, expected) in [
+            ("a/#", "a/+/c", true),
+            ("a/+", "a/b", true),
+            ("a/b", "a/+", false),
+            ("a/+", "a/#", false),
+            ("a/+/#", "a/#", false),
+        ] {
+            assert_eq!(filter(one).covers(&filter(other)), expected, "{one} and {other}");
         }
     }
 

@@ -5,7 +5,6 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
 use schemars::JsonSchema;
@@ -74,8 +73,8 @@ pub struct Subscriber {
     taken: usize,
     held_changed: bool,
     arrived: Rc<Notify>,
-    /// Set once it has left, to when no successor is expected any more.
-    expires: Option<Instant>,
+    /// It has gone, and its messages wait for a successor.
+    has_left: bool,
 }
 
 #[derive(Default)]
@@ -90,7 +89,7 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn join(&mut self, user: u64, interest: Interest) -> (u64, Rc<Notify>) {
-        let is_predecessor = |it: &Subscriber| it.expires.is_some() && it.interest.name == interest.name;
+        let is_predecessor = |it: &Subscriber| it.has_left && it.interest.name == interest.name;
         let predecessor = self.subscribers.iter().position(is_predecessor).map(|at| self.subscribers.remove(at));
         let (id, mut kept) = predecessor.map_or((user, VecDeque::new()), |it| (it.id, it.kept));
         kept.retain(|kept| {
@@ -107,23 +106,19 @@ impl Inbox {
             taken: 0,
             held_changed: true,
             arrived: arrived.clone(),
-            expires: None,
+            has_left: false,
         };
         self.subscribers.push(subscriber);
         (id, arrived)
     }
 
-    pub fn leave(&mut self, id: u64, expires: Instant) {
-        self.subscribers.iter_mut().filter(|it| it.id == id).for_each(|it| it.expires = Some(expires));
-    }
-
-    pub fn next_expiry(&self) -> Option<Instant> {
-        self.subscribers.iter().filter_map(|it| it.expires).min()
+    pub fn leave(&mut self, id: u64) {
+        self.subscribers.iter_mut().filter(|it| it.id == id).for_each(|it| it.has_left = true);
     }
 
     /// Forgets the subscribers that nobody has taken over, and says how many messages went with them.
-    pub fn expire(&mut self, now: Instant) -> u64 {
-        let gone = self.subscribers.extract_if(.., |it| it.expires.is_some_and(|expires| expires <= now));
+    pub fn forget_departed(&mut self) -> u64 {
+        let gone = self.subscribers.extract_if(.., |it| it.has_left);
         gone.flat_map(|subscriber| subscriber.kept).map(|kept| self.bytes -= kept.cost).count() as u64
     }
 
@@ -131,8 +126,8 @@ impl Inbox {
         self.bytes + self.owed.len() * size_of::<(u64, u8, u16)>() >= INTAKE_BYTES
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.bytes == 0 && self.owed.is_empty()
+    pub fn owes_nothing(&self) -> bool {
+        self.owed.is_empty()
     }
 
     pub fn max_size(&self) -> u64 {

@@ -35,7 +35,7 @@ pub use self::subscriptions::{Held, Terms};
 use crate::Connection;
 pub use crate::frame::Reason;
 
-/// How long a link outlives its last user, and a subscription its subscriber, so that a reload keeps both.
+/// How long a link outlives its last user, so that a reload keeps it connected.
 const LINGER: Duration = Duration::from_secs(5);
 
 thread_local!(static LINKS: RefCell<Vec<Rc<Shared>>> = RefCell::default());
@@ -93,6 +93,12 @@ pub async fn close_links() {
     for link in links {
         link.until(|| link.ended.get()).await;
     }
+}
+
+/// Unsubscribes for every subscriber that has gone and has no successor. Call it once a change of flow is complete.
+/// Until then their messages wait unacknowledged, since one that failed or is being restarted will want them.
+pub fn forget_departed_subscribers() {
+    LINKS.with_borrow(|links| links.iter().for_each(|link| link.change().forget_departed()));
 }
 
 /// One user's share in a link. Its monitor shows the link's problems.
@@ -156,7 +162,7 @@ impl Link {
             .await;
     }
 
-    /// A subscriber with the same name as one that has just gone takes over what that one had not acknowledged.
+    /// A subscriber with the same name as one that has gone takes over what that one had not acknowledged.
     pub fn subscribe(self, interest: Interest) -> Subscription {
         let (id, arrived) = self.shared.change().subscribe(self.user, interest);
         Subscription { link: self, id, arrived }
@@ -226,7 +232,7 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.link.shared.change().inbox.leave(self.id, Instant::now() + LINGER);
+        self.link.shared.change().inbox.leave(self.id);
     }
 }
 

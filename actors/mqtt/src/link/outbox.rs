@@ -98,22 +98,17 @@ struct Flight {
 /// A sender's access to the connection.
 pub struct Wire<'a> {
     pub now: Instant,
-    pub(super) out: &'a mut Vec<u8>,
-    pub(super) settings: &'a Connection,
-    pub(super) welcome: &'a Welcome,
-    pub(super) subscriptions: &'a Subscriptions,
-    pub(super) echoes: &'a mut Echoes,
-    pub(super) proven: bool,
-    pub(super) proof_wanted: bool,
+    line: Line<'a>,
+    proof_wanted: bool,
     flight: &'a mut Flight,
     sender: u64,
 }
 
 impl Wire<'_> {
     pub fn has_room(&self) -> bool {
-        let window = usize::from(self.welcome.window.min(self.settings.max_in_flight.get()));
+        let window = usize::from(self.line.welcome.window.min(self.line.settings.max_in_flight.get()));
         let Flight { tickets, unanswered, stream, .. } = &*self.flight;
-        self.out.len() < WRITE_BYTES
+        self.line.out.len() < WRITE_BYTES
             && *unanswered < window
             && tickets.len() < LAST_PUBLISH_ID.into()
             && stream.is_none()
@@ -121,16 +116,16 @@ impl Wire<'_> {
 
     /// Whether this connection has answered a ping. If not, one is sent, and the sender is asked again afterwards.
     pub fn is_proven(&mut self) -> bool {
-        self.proof_wanted |= !self.proven;
-        self.proven
+        self.proof_wanted |= !self.line.proven;
+        self.line.proven
     }
 
     pub fn can_retain(&self) -> bool {
-        self.welcome.can_retain
+        self.line.welcome.can_retain
     }
 
     pub fn max_qos(&self) -> Qos {
-        self.welcome.max_qos
+        self.line.welcome.max_qos
     }
 
     /// Sends a message, with no more QoS or retaining than the broker offers. Its answer will bear `token`.
@@ -153,20 +148,21 @@ impl Wire<'_> {
         if size > limit {
             return Err(format!("the message has {size} bytes, over the `max_message_size` of {}", ByteSize(limit)));
         }
-        let (flight, start) = (&mut *self.flight, self.out.len());
+        let (flight, start) = (&mut *self.flight, self.line.out.len());
         let id = ((flight.oldest + flight.tickets.len()) % usize::from(LAST_PUBLISH_ID) + 1) as u16;
         let head = PublishHead { topic, id: (qos == Qos::AtLeastOnce).then_some(id), retain, properties };
-        let packet_size = head.write(self.out, self.settings.version, size).map_err(|error| error.to_string())?;
-        if packet_size > self.welcome.max_packet {
-            self.out.truncate(start);
-            let most = ByteSize(self.welcome.max_packet);
+        let packet_size =
+            head.write(self.line.out, self.line.settings.version, size).map_err(|error| error.to_string())?;
+        if packet_size > self.line.welcome.max_packet {
+            self.line.out.truncate(start);
+            let most = ByteSize(self.line.welcome.max_packet);
             return Err(format!("the packet has {packet_size} bytes, over the broker's limit of {most}"));
         }
-        if !self.settings.receive_own && self.subscriptions.echoes(topic) {
-            self.echoes.expect(echoes::fingerprint(topic, sample, size), self.now);
+        if !self.line.settings.receive_own && self.line.subscriptions.echoes(topic) {
+            self.line.echoes.expect(echoes::fingerprint(topic, sample, size), self.now);
         }
         match payload {
-            Payload::Bytes(bytes) => self.out.extend_from_slice(bytes),
+            Payload::Bytes(bytes) => self.line.out.extend_from_slice(bytes),
             Payload::Stream(reader, size) => flight.stream = Some(reader.take(size)),
         }
         if qos == Qos::AtLeastOnce {
@@ -212,17 +208,15 @@ impl Outbox {
     }
 
     /// Lets the senders take turns. Gives the time at which one wants another, and whether one wants a ping.
-    pub fn fill(&mut self, line: Line, now: Instant) -> (Option<Instant>, bool) {
-        let Line { out, settings, welcome, subscriptions, echoes, proven } = line;
-        let (flight, before) = (&mut self.flight, out.len());
-        let mut wire =
-            Wire { now, out, settings, welcome, subscriptions, echoes, proven, proof_wanted: false, flight, sender: 0 };
+    pub fn fill<'a>(&'a mut self, line: Line<'a>, now: Instant) -> (Option<Instant>, bool) {
+        let before = line.out.len();
+        let mut wire = Wire { now, line, proof_wanted: false, flight: &mut self.flight, sender: 0 };
         let turns = self.senders.iter().filter_map(|(number, _, sender)| {
             wire.sender = *number;
             sender.fill(&mut wire)
         });
         let again = turns.min();
-        if wire.out.len() > before && !wire.has_room() {
+        if wire.line.out.len() > before && !wire.has_room() {
             self.senders.rotate_left(1);
         }
         (again, wire.proof_wanted)

@@ -229,7 +229,10 @@ impl Subscriptions {
 
     /// What keeps a subscriber from getting its messages.
     pub fn problem(&self, interest: &Interest) -> Option<String> {
-        interest.filters.iter().map(Filter::as_str).find_map(|filter| {
+        interest.filters.iter().find_map(|own| {
+            let wanted = self.wanted.iter().map(|it| &it.filter);
+            let same = wanted.clone().find(|it| it.as_str() == own.as_str());
+            let filter = same.or_else(|| wanted.clone().find(|it| it.covers(own))).unwrap_or(own).as_str();
             let refused = self.refused.iter().find(|(it, _)| it == filter).map(|(_, reason)| refusal(filter, reason));
             let is_held = self.held.terms.iter().any(|held| held.filter == filter);
             refused.or_else(|| (!is_held).then(|| format!("subscribing to `{filter}`")))
@@ -242,10 +245,13 @@ fn refusal(filter: &str, reason: &Reason) -> String {
 }
 
 /// One subscription for each filter, on the most generous terms that any subscriber asks for.
-fn merge(subscribers: &[Subscriber], settings: &Connection, welcome: &Welcome) -> Vec<Wanted> {
+fn merge<'a>(subscribers: &'a [Subscriber], settings: &Connection, welcome: &Welcome) -> Vec<Wanted> {
     let all = || subscribers.iter().flat_map(|it| it.interest.filters.iter().map(|filter| (filter, &it.interest)));
     let mut wanted: Vec<Wanted> = Vec::new();
-    for (filter, interest) in all() {
+    for (own, interest) in all() {
+        // Without identifiers, the only way to get one copy is to leave the work to the widest filter.
+        let widen = |widest: &'a Filter, (other, _): (&'a Filter, _)| if other.covers(widest) { other } else { widest };
+        let filter = if welcome.can_tag { own } else { all().fold(own, widen) };
         if let Some(same) = wanted.iter_mut().find(|it| it.terms.filter == filter.as_str()) {
             (same.terms.qos, same.retained) = (same.terms.qos.max(interest.qos), same.retained.max(interest.retained));
             continue;

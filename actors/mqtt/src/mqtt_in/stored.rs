@@ -82,3 +82,36 @@ pub fn note_retained(session: &mut Session, message: &Message) -> bool {
     store(session, &key, &page);
     true
 }
+
+#[cfg(test)]
+mod tests {
+    use weirgate_core::testing::Bench;
+
+    use super::*;
+    use crate::mqtt_in::MqttInSettings;
+
+    fn session() -> Session {
+        Bench::<MqttInSettings>::new("{connection: {url: 'mqtt://hq'}, topics: [t]}").session
+    }
+
+    #[test]
+    fn subscriptions_are_stored_as_these_bytes() {
+        let terms = vec![Terms { filter: "a/#".into(), qos: Qos::AtLeastOnce, no_local: true, tagged: false }];
+        let (mut session, stored) = (session(), Held { session: "s".into(), terms });
+        assert!(set_held(&mut session, &stored));
+        assert_eq!(session.state().get("subscriptions").unwrap()[..], *b"\x01\x01s\x01\x03a/#\x01\x01\x00");
+        assert!(!set_held(&mut session, &stored));
+        assert_eq!(held(&session), Some(stored));
+    }
+
+    #[test]
+    fn a_retained_value_is_stored_as_these_bytes() {
+        let (mut session, message) =
+            (session(), Message { topic: "s/t".into(), payload: "21.5".into(), ..Message::default() });
+        assert!(note_retained(&mut session, &message));
+        let golden = b"\x01\x01\x1a\xa1\xde\xf7\x61\xc0\xb0\x3e\x70\x61\xec\xc0\x00\xc6\x33\x6d";
+        assert_eq!(session.state().get("retained/1a").unwrap()[..], *golden);
+        assert!(!note_retained(&mut session, &message));
+        assert!(note_retained(&mut session, &Message { payload: "22".into(), ..message }));
+    }
+}

@@ -4,15 +4,17 @@
 //! a permission that is wrong for all, and the backlog must wait for it to be put right.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
-use weirgate_core::{Clock, Context, Monitor, Outcome, Parcel, Record};
+use weirgate_core::{Clock, Context, Monitor, Outcome, Parcel, Timestamp};
 
 use super::MqttOutSettings;
 use super::compose::Composer;
+use super::parcels::Parcels;
+use super::rate::RateLimit;
 use super::suspicion::{Suspicion, Trial};
 use crate::link::{Answer, Loss, Reason, Sender, Wire, backoff};
 
@@ -20,11 +22,13 @@ use crate::link::{Answer, Loss, Reason, Sender, Wire, backoff};
 const ABOUT_THE_MESSAGE: [u8; 2] = [Reason::TOO_LARGE, 0x99];
 /// Reason codes that give no cause, so the record gets a second try.
 const VAGUE: [u8; 2] = [0x80, 0x83];
+/// How many records a sink with a rate limit holds while it looks for one that the broker takes.
+const LOOKAHEAD: usize = 64;
 
 pub struct Courier {
     state: RefCell<State>,
-    /// Told when nothing is left to send, or nothing awaits an answer.
-    idle: Notify,
+    /// Told each time the link has had its turn.
+    changed: Notify,
 }
 
 struct State {
@@ -37,6 +41,7 @@ struct State {
     in_flight: usize,
     /// How many records may be in flight. It is 1 after a loss, and grows with each answer.
     window: usize,
+    rate_limit: Option<RateLimit>,
     suspicion: Suspicion,
     refused: Vec<(u64, Reason)>,
     /// The rounds in a row that ended with refusals, and when the next may start.
@@ -45,55 +50,15 @@ struct State {
     max_backoff: Duration,
     problem: Option<String>,
     unheard: u64,
-    is_closing: bool,
-}
-
-/// Records are numbered as they are handed over, and a number is never used again.
-#[derive(Default)]
-struct Parcels {
-    held: VecDeque<Held>,
-    end: u64,
-}
-
-struct Held {
-    first: u64,
-    parcel: Parcel,
-    decided: Vec<bool>,
-    undecided: usize,
-}
-
-impl Parcels {
-    fn find(&self, token: u64) -> Option<(usize, usize)> {
-        let at = self.held.partition_point(|held| held.first <= token).checked_sub(1)?;
-        let index = (token - self.held[at].first) as usize;
-        (self.held[at].decided.get(index) == Some(&false)).then_some((at, index))
-    }
-
-    fn get(&self, token: u64) -> Option<&Record> {
-        self.find(token).map(|(at, index)| &self.held[at].parcel.records()[index])
-    }
-
-    fn undecided(&self) -> impl Iterator<Item = u64> {
-        self.held.iter().flat_map(|held| {
-            (held.first..).zip(&held.decided).filter(|(_, decided)| !**decided).map(|(token, _)| token)
-        })
-    }
-
-    fn settle(&mut self, token: u64, outcome: Outcome) {
-        let Some((at, index)) = self.find(token) else { return };
-        let held = &mut self.held[at];
-        held.parcel.settle(index, outcome);
-        (held.decided[index], held.undecided) = (true, held.undecided - 1);
-        if held.undecided == 0 {
-            self.held.remove(at);
-        }
-    }
+    /// The last answer was a refusal that failed its record, which explains a hang-up that follows.
+    has_just_failed: bool,
 }
 
 impl Courier {
     pub fn new(settings: Arc<MqttOutSettings>, context: &Context) -> Self {
         let state = State {
             max_backoff: settings.connection.max_backoff.0,
+            rate_limit: settings.rate_limit.map(|rate| RateLimit::new(rate, Instant::now())),
             composer: Composer::new(settings, context),
             monitor: context.monitor.clone(),
             clock: context.clock.clone(),
@@ -107,34 +72,24 @@ impl Courier {
             paused_until: None,
             problem: None,
             unheard: 0,
-            is_closing: false,
+            has_just_failed: false,
         };
-        Self { state: RefCell::new(state), idle: Notify::new() }
+        Self { state: RefCell::new(state), changed: Notify::new() }
     }
 
     pub fn hold(&self, parcel: Parcel) {
-        let (parcels, count) = (&mut self.state.borrow_mut().parcels, parcel.records().len());
-        if count > 0 {
-            parcels.held.push_back(Held { first: parcels.end, parcel, decided: vec![false; count], undecided: count });
-            parcels.end += count as u64;
-        }
+        self.state.borrow_mut().parcels.push(parcel);
     }
 
-    /// Waits until more records would be sent at once, or are needed as witnesses.
-    pub async fn all_sent(&self) {
-        self.until(|state| state.next == state.parcels.end || state.window == 1 && state.parcels.end - state.next < 2)
-            .await;
-    }
-
-    /// Sends no more, and waits for the answers to what has been sent.
-    pub async fn finish(&self) {
-        self.state.borrow_mut().is_closing = true;
-        self.until(|state| state.in_flight == 0).await;
-    }
-
-    async fn until(&self, holds: impl Fn(&State) -> bool) {
-        while !holds(&self.state.borrow()) {
-            self.idle.notified().await;
+    /// Waits until more records are wanted, and says how many. The rest stay in the queue, where its rules apply.
+    pub async fn room(&self) -> usize {
+        loop {
+            let room = self.state.borrow().room();
+            match room {
+                Ok(0) => self.changed.notified().await,
+                Ok(room) => return room,
+                Err(wait) => tokio::time::sleep(wait).await,
+            }
         }
     }
 }
@@ -145,47 +100,50 @@ impl Sender for Courier {
         if state.unheard > 0 {
             state.monitor.count("no_subscribers", std::mem::take(&mut state.unheard));
         }
-        state.parcels.held.retain(|held| !held.parcel.is_recalled());
+        state.parcels.drop_recalled();
         state.paused_until.take_if(|until| *until <= wire.now);
-        if state.paused_until.is_none() && !state.is_closing {
+        if state.paused_until.is_none() {
             state.send_more(wire);
         }
-        self.idle.notify_waiters();
-        state.paused_until
+        self.changed.notify_waiters();
+        let wait = state.rate_limit.as_ref().and_then(|limit| limit.allowance(wire.now).err());
+        state.paused_until.or(wait.map(|wait| wire.now + wait))
     }
 
     fn answered(&self, token: u64, answer: Answer) {
         let state = &mut *self.state.borrow_mut();
-        state.in_flight -= 1;
+        (state.in_flight, state.has_just_failed) = (state.in_flight - 1, false);
         state.unheard += u64::from(matches!(answer, Answer::Unheard));
-        if let Some(Trial::Witness(_)) = state.suspicion.answered() {
-            let is_delivered = !matches!(answer, Answer::Refused(_));
-            state.suspicion.delivered_witness =
-                state.parcels.get(token).filter(|_| is_delivered).map(|record| record.id);
+        if let Answer::Refused(reason) = answer {
+            match state.suspicion.refused(&reason) {
+                Some((Trial::Witness(_), _)) => return,
+                Some((Trial::Suspect, true)) => state.fail(token, &reason),
+                _ if ABOUT_THE_MESSAGE.contains(&reason.code) => state.fail(token, &reason),
+                _ => state.refused.push((token, reason)),
+            }
+        } else if let Some(Trial::Witness(_)) = state.suspicion.accepted() {
+            state.suspicion.delivered_witness = state.parcels.get(token).map(|record| record.id);
             return;
+        } else {
+            state.deliver(token);
         }
         (state.window, state.next) = (state.window.saturating_add(1), state.next.max(token + 1));
-        match answer {
-            Answer::Refused(reason) if ABOUT_THE_MESSAGE.contains(&reason.code) => state.fail(token, &reason),
-            Answer::Refused(reason) => state.refused.push((token, reason)),
-            Answer::Accepted | Answer::Unheard => state.deliver(token),
-        }
     }
 
     fn connection_lost(&self, loss: &Loss) -> bool {
         let state = &mut *self.state.borrow_mut();
         let verdict = state.suspicion.connection_lost(loss);
         let guilty = verdict.zip(state.parcels.undecided().next());
-        let is_explained = guilty.is_some();
+        let is_explained = std::mem::take(&mut state.has_just_failed) || guilty.is_some();
         if let Some((reason, token)) = guilty {
             let size = state.parcels.get(token).map_or(0, |record| record.content.size());
             state.parcels.settle(token, Outcome::Failed(format!("{reason}; it has about {size} bytes")));
         }
-        if std::mem::take(&mut state.in_flight) > 0 {
+        if std::mem::take(&mut state.in_flight) > 0 || state.retries > 0 || !state.refused.is_empty() {
             state.window = 1;
         }
         state.start_over();
-        self.idle.notify_waiters();
+        self.changed.notify_waiters();
         is_explained
     }
 
@@ -195,19 +153,34 @@ impl Sender for Courier {
 }
 
 impl State {
+    fn room(&self) -> Result<usize, Duration> {
+        match &self.rate_limit {
+            None => Ok(usize::MAX),
+            Some(_) if self.window == 1 || self.retries > 0 => {
+                Ok(LOOKAHEAD.saturating_sub(self.parcels.undecided().count()))
+            }
+            Some(_) if self.next < self.parcels.end() => Ok(0),
+            Some(limit) => limit.allowance(Instant::now()),
+        }
+    }
+
+    fn may_send(&self, wire: &Wire) -> bool {
+        wire.has_room() && self.rate_limit.as_ref().is_none_or(|limit| limit.allowance(wire.now).is_ok())
+    }
+
     fn send_more(&mut self, wire: &mut Wire) {
         if self.window == 1 {
             return self.send_alone(wire);
         }
         let is_broker_busy = self.refused.iter().any(|(_, reason)| reason.is_passing());
         let mut now = None;
-        while self.next < self.parcels.end && self.in_flight < self.window && wire.has_room() && !is_broker_busy {
+        while self.next < self.parcels.end() && self.in_flight < self.window && self.may_send(wire) && !is_broker_busy {
             let now = *now.get_or_insert_with(|| self.clock.now());
             self.send(wire, self.next, now);
             self.next += 1;
         }
         if self.in_flight == 0
-            && (is_broker_busy || self.next == self.parcels.end)
+            && (is_broker_busy || self.next == self.parcels.end())
             && let Some((_, reason)) = self.refused.first()
         {
             let problem = format!("the broker refuses messages: {reason}; they stay in the queue");
@@ -222,7 +195,7 @@ impl State {
     }
 
     fn send_alone(&mut self, wire: &mut Wire) {
-        while self.in_flight == 0 && !self.parcels.held.is_empty() && wire.has_room() && wire.is_proven() {
+        while self.in_flight == 0 && !self.parcels.is_empty() && self.may_send(wire) && wire.is_proven() {
             let tokens: Vec<u64> = self.parcels.undecided().collect();
             let record = |place: usize| self.parcels.get(*tokens.get(place)?);
             let Some(oldest) = record(0) else { return };
@@ -236,19 +209,22 @@ impl State {
                 self.suspicion.adjourn();
             }
         }
-        if self.parcels.held.is_empty() {
-            self.next = self.parcels.end;
+        if self.parcels.is_empty() {
+            self.next = self.parcels.end();
         }
     }
 
     /// False if the record needed no sending.
-    fn send(&mut self, wire: &mut Wire, token: u64, now: weirgate_core::Timestamp) -> bool {
+    fn send(&mut self, wire: &mut Wire, token: u64, now: Timestamp) -> bool {
         let Some(record) = self.parcels.get(token) else { return false };
         let sent = match self.suspicion.delivered_witness.take_if(|id| *id == record.id) {
             Some(_) => Err(Outcome::Delivered),
             None => self.composer.send(wire, token, record, now),
         };
-        self.in_flight += usize::from(sent.is_ok());
+        if sent.is_ok() {
+            self.in_flight += 1;
+            self.rate_limit.iter_mut().for_each(|limit| limit.spend(1, wire.now));
+        }
         sent.map_err(|outcome| self.parcels.settle(token, outcome)).is_ok()
     }
 
@@ -265,6 +241,7 @@ impl State {
                 self.refused.push((earlier, reason));
             }
         }
+        self.has_just_failed = false;
         if self.refused.is_empty() {
             self.retries = 0;
             self.set_problem(None);
@@ -272,14 +249,15 @@ impl State {
     }
 
     fn fail(&mut self, token: u64, reason: &Reason) {
+        self.has_just_failed = true;
         self.parcels.settle(token, Outcome::Failed(format!("the broker refused it: {reason}")));
     }
 
     /// Drops the parcels, so that all that is undecided is handed over again, in order.
     fn start_over(&mut self) {
-        self.parcels.held.clear();
+        self.parcels.clear();
         self.refused.clear();
-        self.next = self.parcels.end;
+        self.next = self.parcels.end();
     }
 
     fn set_problem(&mut self, problem: Option<String>) {

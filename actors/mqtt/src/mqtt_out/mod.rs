@@ -2,6 +2,7 @@
 
 mod compose;
 mod courier;
+mod parcels;
 mod rate;
 mod suspicion;
 
@@ -9,7 +10,6 @@ use std::num::NonZeroU32;
 use std::rc::Rc;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use schemars::JsonSchema;
@@ -18,12 +18,9 @@ use weirgate_core::settings::{Description, IndexMap, Objections};
 use weirgate_core::{ByteSize, Context, Parcel, Period, Settings, Sink, Template, Text};
 
 use self::courier::Courier;
-use self::rate::RateLimit;
+
 use crate::connection::text_setting;
 use crate::{Connection, Link, Qos, Version, topic};
-
-/// How long a sink that is closing waits for the answers to what it has sent, which saves sending it again.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Publishes each record to an MQTT broker. A record leaves the queue only when the broker has accepted it.
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -31,7 +28,7 @@ const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
 pub struct MqttOutSettings {
     /// The broker.
     connection: Connection,
-    /// Where to publish. A field of the record must fit in one level, unless it is marked `| safe`.
+    /// Where to publish. Each value but `attr.topic` and the like must fit in one level, unless it is marked `| safe`.
     topic: Template,
     /// At 0 a record leaves the queue once it is written to the socket, and a broken connection loses it.
     #[serde(default)]
@@ -144,7 +141,6 @@ impl Settings for MqttOutSettings {
 pub struct MqttOut {
     link: Link,
     courier: Rc<Courier>,
-    rate_limit: Option<RateLimit>,
 }
 
 impl Sink for MqttOut {
@@ -152,10 +148,9 @@ impl Sink for MqttOut {
 
     fn open(settings: Arc<MqttOutSettings>, context: &Context) -> Result<Self> {
         let link = Link::open(&settings.connection, &context.device, &context.monitor)?;
-        let rate_limit = settings.rate_limit.map(|rate| RateLimit::new(rate, Instant::now()));
         let courier = Rc::new(Courier::new(settings, context));
         link.attach(courier.clone());
-        Ok(Self { link, courier, rate_limit })
+        Ok(Self { link, courier })
     }
 
     fn destination(&self) -> Text {
@@ -163,31 +158,13 @@ impl Sink for MqttOut {
     }
 
     async fn ready(&mut self) -> Result<usize> {
-        let Some(rate_limit) = &mut self.rate_limit else {
-            self.link.connected().await;
-            return Ok(usize::MAX);
-        };
-        // Records that piled up behind a slow broker would leave in a burst.
-        self.courier.all_sent().await;
         self.link.connected().await;
-        loop {
-            match rate_limit.allowance(Instant::now()) {
-                Ok(allowed) => return Ok(allowed),
-                Err(wait) => tokio::time::sleep(wait).await,
-            }
-        }
+        Ok(self.courier.room().await)
     }
 
     async fn send(&mut self, parcel: Parcel) -> Result<()> {
-        if let Some(rate_limit) = &mut self.rate_limit {
-            rate_limit.spend(parcel.records().len(), Instant::now());
-        }
         self.courier.hold(parcel);
         self.link.wake();
         Ok(())
-    }
-
-    async fn close(self) {
-        _ = tokio::time::timeout(CLOSING_PATIENCE, self.courier.finish()).await;
     }
 }

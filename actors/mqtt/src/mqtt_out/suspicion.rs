@@ -56,14 +56,26 @@ impl Suspicion {
         *self.on_trial.insert(witness.map_or(Trial::Suspect, |(place, _)| Trial::Witness(place)))
     }
 
-    /// Notes that the broker answered the record on trial, and says which that was.
-    pub fn answered(&mut self) -> Option<Trial> {
+    /// Notes that the broker accepted the record on trial, and says which that was.
+    pub fn accepted(&mut self) -> Option<Trial> {
         let trial = self.on_trial.take()?;
         match trial {
             Trial::Suspect => *self = Self::default(),
             Trial::Witness(_) => (self.has_evidence, self.is_witness_next) = (true, false),
         }
         Some(trial)
+    }
+
+    /// Notes that the broker refused the record on trial. Says which that was, and whether it is now known to be guilty.
+    /// Some brokers hang up after each refusal, so that the records behind get no answer in the ordinary way.
+    pub fn refused(&mut self, reason: &Reason) -> Option<(Trial, bool)> {
+        let trial = self.on_trial.take()?;
+        match trial {
+            Trial::Suspect if reason.is_passing() => return Some((trial, false)),
+            Trial::Suspect => (self.strikes, self.is_witness_next) = (STRIKES_IF_ALIKE, true),
+            Trial::Witness(place) => (self.failed_witnesses, self.is_witness_next) = (place, false),
+        }
+        Some((trial, trial == Trial::Suspect && self.has_evidence))
     }
 
     /// The record on trial was not sent after all.

@@ -1,6 +1,8 @@
 //! The protocol as a state machine: bytes and the time go in, bytes and a deadline come out.
 
 mod receive;
+#[cfg(test)]
+mod tests;
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -55,6 +57,8 @@ struct Visit {
     unanswered_since: Option<Instant>,
     pings: u64,
     pongs: u64,
+    /// A sender waits for a ping to be answered.
+    is_proof_wanted: bool,
     /// Since when the next message has been left unread, because the intake is full.
     full_since: Option<Instant>,
     is_paused: bool,
@@ -76,6 +80,7 @@ impl Visit {
             unanswered_since: None,
             pings: 0,
             pongs: 0,
+            is_proof_wanted: false,
             full_since: None,
             is_paused: false,
             needs_redelivery: false,
@@ -128,6 +133,14 @@ impl Client {
         joined
     }
 
+    pub fn forget_departed(&mut self) {
+        let dropped = self.inbox.forget_departed();
+        if dropped > 0 {
+            self.count("unsubscribed", dropped);
+        }
+        self.subscriptions.is_stale = true;
+    }
+
     pub fn is_connected(&self) -> bool {
         self.visit.welcome.is_some()
     }
@@ -142,7 +155,7 @@ impl Client {
 
     /// Everything has been acknowledged that can be, and the rest comes again only on a new connection.
     pub fn wants_new_connection(&self) -> bool {
-        self.visit.needs_redelivery && self.inbox.is_empty()
+        self.visit.needs_redelivery && self.inbox.owes_nothing() && !self.inbox.is_full()
     }
 
     /// Starts a connection on a new socket.
@@ -171,7 +184,9 @@ impl Client {
         if let Some(welcome) = self.visit.welcome
             && !self.outbox.continue_stream(&mut self.out)?
         {
-            self.tidy(now);
+            if self.subscriptions.recheck_at.is_some_and(|at| at <= now) {
+                self.subscriptions.recheck();
+            }
             self.inbox.write_acks(&mut self.out);
             let (subscribers, ping) = (&self.inbox.subscribers, self.visit.pings + 1);
             let is_marker_due =
@@ -187,11 +202,11 @@ impl Client {
             let line =
                 Line { out, settings, welcome: &welcome, subscriptions, echoes: &mut self.echoes, proven: pongs > 0 };
             let (again, is_proof_wanted) = self.outbox.fill(line, now);
+            self.visit.is_proof_wanted = is_proof_wanted;
             if is_proof_wanted && self.visit.pings == 0 && !self.outbox.is_streaming() {
                 self.ping(now);
             }
-            wake_at =
-                [again, ping_at, self.subscriptions.recheck_at, self.inbox.next_expiry()].into_iter().flatten().min();
+            wake_at = [again, ping_at, self.subscriptions.recheck_at].into_iter().flatten().min();
         }
         if std::mem::take(&mut self.health_changed) {
             self.show_health();
@@ -239,19 +254,6 @@ impl Client {
     fn ping(&mut self, now: Instant) {
         self.out.extend_from_slice(&[frame::PINGREQ, 0]);
         (self.visit.pings, self.visit.last_write) = (self.visit.pings + 1, now);
-    }
-
-    fn tidy(&mut self, now: Instant) {
-        if self.inbox.next_expiry().is_some_and(|at| at <= now) {
-            let dropped = self.inbox.expire(now);
-            if dropped > 0 {
-                self.count("unsubscribed", dropped);
-            }
-            self.subscriptions.is_stale = true;
-        }
-        if self.subscriptions.recheck_at.is_some_and(|at| at <= now) {
-            self.subscriptions.recheck();
-        }
     }
 
     /// Fails if an answer is overdue, and else says when one will be. No time counts while the socket is left unread.

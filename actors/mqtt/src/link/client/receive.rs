@@ -96,7 +96,7 @@ impl Client {
         let is_stalled = now >= *self.visit.full_since.get_or_insert(now) + STALL;
         match qos {
             0 if is_stalled => Admission::Shed,
-            _ if !is_stalled || !self.outbox.is_waiting() => Admission::Wait,
+            _ if !is_stalled || !(self.outbox.is_waiting() || self.visit.is_proof_wanted) => Admission::Wait,
             _ if self.settings.is_persistent() => Admission::Defer,
             _ => Admission::Shed,
         }
@@ -200,8 +200,10 @@ impl Client {
         match header.kind() {
             frame::PUBACK => {
                 let id = body.try_get_u16().context(MALFORMED)?;
-                if self.outbox.answered(id, if body.is_empty() { Reason::default() } else { Reason::read(body) }) {
-                    (self.visit.unanswered_since, self.visit.has_progressed, self.timeouts) = (None, true, 0);
+                let reason = if body.is_empty() { Reason::default() } else { Reason::read(body) };
+                self.visit.has_progressed |= !reason.is_refusal();
+                if self.outbox.answered(id, reason) {
+                    (self.visit.unanswered_since, self.timeouts) = (None, 0);
                 }
             }
             frame::CONNACK => {
@@ -210,7 +212,9 @@ impl Client {
                 let session = format!("{} as `{}` with MQTT {dialect}", self.address, self.client_id);
                 tracing::info!("connected to {session}");
                 self.subscriptions.connected(session, &welcome, version, now);
-                self.inbox.announce_held_changed();
+                if !welcome.session_present {
+                    self.inbox.announce_held_changed();
+                }
                 (self.visit.welcome, self.health_changed) = (Some(welcome), true);
             }
             frame::SUBACK | frame::UNSUBACK => {

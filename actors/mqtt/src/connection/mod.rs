@@ -304,3 +304,6 @@ pub(crate) use text_setting;
 text_setting!(Address, { "type": "string" });
 text_setting!(Version, { "enum": [5, "5", "3.1.1"] });
 text_setting!(Qos, { "enum": [0, 1] });
+
+#[cfg(test)]
+mod tests;
