@@ -5,6 +5,7 @@ mod configs;
 mod demo;
 mod files;
 mod generated;
+mod mqtt;
 mod support;
 mod transforms;
 mod values;

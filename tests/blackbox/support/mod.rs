@@ -1,8 +1,22 @@
 mod agent;
+mod certificates;
+mod mock_broker;
+mod mosquitto;
+mod packets;
+mod peer;
+mod programs;
+mod proxy;
 
 use std::time::{Duration, Instant};
 
 pub use self::agent::{Agent, Ran};
+pub use self::certificates::{Authority, LOOPBACK};
+pub use self::mock_broker::{MockBroker, Verdict};
+pub use self::mosquitto::Mosquitto;
+pub use self::packets::{NoPacket, Packet, Packets, Publish, message, retained, text};
+pub use self::peer::Peer;
+pub use self::programs::program;
+pub use self::proxy::Proxy;
 
 /// Generous, because tests share a machine. No test asserts on speed.
 pub const PATIENCE: Duration = Duration::from_secs(60);
