@@ -99,7 +99,8 @@ impl Window {
     fn is_full(&self) -> bool {
         let handed = self.handed.borrow();
         let records: usize = handed.iter().map(|it| it.slip.records.len() - it.released).sum();
-        records >= WINDOW_RECORDS || handed.iter().map(|it| it.bytes).sum::<u64>() >= WINDOW_BYTES
+        // A sink may need a second record to tell a bad one from an outage, however large the first is.
+        records >= WINDOW_RECORDS || records > 1 && handed.iter().map(|it| it.bytes).sum::<u64>() >= WINDOW_BYTES
     }
 
     fn is_empty(&self) -> bool {
