@@ -50,7 +50,6 @@ pub struct MqttOutSettings {
     correlation_data: Option<Template>,
     /// MQTT 5 user properties, by name.
     #[serde(default)]
-    #[schemars(skip_serializing_if = "IndexMap::is_empty", !default)]
     user_properties: IndexMap<String, Template>,
     /// Pass on the MQTT 5 properties and expiry that a record came with, where no setting replaces them.
     #[serde(default = "yes")]
