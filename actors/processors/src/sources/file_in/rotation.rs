@@ -9,6 +9,7 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 use std::{fs, io};
 
@@ -47,13 +48,24 @@ struct Survey {
 
 impl Tail {
     pub fn reconcile(&mut self) {
+        let mut vacated = HashMap::new();
         loop {
             let listing = self.watcher.list(&mut self.outbox);
-            let survey = self.locate_known(&listing);
+            let mut survey = self.locate_known(&listing);
+            vacated.extend(survey.vacated);
+            survey.vacated = vacated.clone();
             if self.place_unknown(listing, survey) {
                 return self.watcher.rest();
             }
         }
+    }
+
+    /// Whether a file that is about to be read from its beginning has been rotated unseen.
+    pub fn has_later_copy(&self, file: &Tailed) -> bool {
+        let entries = file.location.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten();
+        let names = entries.flatten().filter(|entry| entry.file_name().as_bytes().starts_with(name_of(&file.location)));
+        let unknown = names.map(|entry| entry.path()).filter(|path| !self.by_location.contains_key(path));
+        unknown.filter_map(|path| Found::at(&path)).any(|found| is_later_copy(&found, file))
     }
 
     fn locate_known(&mut self, listing: &Listing) -> Survey {
@@ -95,7 +107,7 @@ impl Tail {
         survey
     }
 
-    /// False if a known file turned out to be overwritten, which calls for another listing.
+    /// False if a known file turned out to be overwritten or the listing stale, which calls for another listing.
     fn place_unknown(&mut self, listing: Listing, mut survey: Survey) -> bool {
         let unknown = listing.files.iter().filter(|found| !survey.claimed.contains(&found.identity));
         let mut unknown: Vec<_> = unknown.map(|found| (found.clone(), true)).collect();
@@ -104,7 +116,8 @@ impl Tail {
         survey.missing.keys().chain(survey.vacated.keys()).for_each(|name| _ = survey.folders.beside(name));
         let beside = survey.folders.0.values().flat_map(HashMap::values);
         unknown.extend(beside.filter(|it| !survey.claimed.contains(&it.identity)).map(|it| (it.clone(), false)));
-        unknown.sort_by_key(|(found, is_selected)| (found.stamp.modified, *is_selected));
+        // Within one tick of the clock, a rotated name is the older.
+        unknown.sort_by_cached_key(|(found, _)| (found.stamp.modified, without_number(&found.path).is_none()));
 
         let mut new = Vec::new();
         for (found, is_selected) in unknown {
@@ -114,13 +127,18 @@ impl Tail {
                 if is_copy(&found.path, &source.stored.location).unwrap_or(false) {
                     continue;
                 }
-                if is_overwritten(&source.stored) {
+                if is_overwritten(&source.stored) || is_later_copy(&found, &source.stored) {
                     source.presence = Presence::Replaced;
                     return false;
                 }
             }
             if self.hand_over(&found, &originals, &mut survey) {
                 continue;
+            }
+            // It may be a successor that could not be compared, because it has just been renamed again.
+            let is_awaited = originals.iter().any(|name| survey.missing.contains_key(name));
+            if is_awaited && Found::at(&found.path).is_none_or(|now| now.identity != found.identity) {
+                return false;
             }
             let was_missed = |name: &&PathBuf| survey.vacated.get(*name).is_some_and(|at| found.stamp.modified > *at);
             let missed = without_number(&found.path).filter(|name| was_missed(&name));
@@ -155,6 +173,7 @@ impl Tail {
         numbers.sort();
         numbers.dedup();
         for number in numbers {
+            let held = self.open_file(number);
             let file = self.files.get_mut(&number).expect("a missing file is still tracked");
             let is_renamed = originals.contains(&file.stored.origin) || originals.contains(&file.stored.location);
             // Saved anew by an editor, or on a volume that numbers its files afresh at each mount.
@@ -162,7 +181,8 @@ impl Tail {
                 found.path == file.stored.location && matches!(file.presence, Presence::Present | Presence::Away);
             let is_related =
                 is_same_name || is_renamed || (is_packed(&found.path) && found.path != file.stored.location);
-            let Some(position) = is_related.then(|| resume_in(found, &file.stored, is_renamed).ok()?).flatten() else {
+            let Some(position) = is_related.then(|| resume_in(found, &file.stored, held, is_renamed).ok()?).flatten()
+            else {
                 continue;
             };
             self.outbox.clear_problem(&file.stored.location);
@@ -181,7 +201,7 @@ impl Tail {
     }
 
     fn note_absence(&mut self, number: u64, listing: &Listing) {
-        let is_open = self.is_open(number);
+        let is_open = self.open_file(number).is_some();
         let file = self.files.get_mut(&number).expect("a missing file is still tracked");
         let Tailed { location, identity, .. } = &file.stored;
         let is_out_of_reach = || listing.may_hide(location) || (!is_open && identity.is_unmounted(location));
@@ -203,10 +223,23 @@ impl Tail {
 }
 
 /// Where to go on in `found`, if it has the content that was read of `file`.
-fn resume_in(found: &Found, file: &Tailed, is_renamed: bool) -> io::Result<Option<Position>> {
+fn resume_in(
+    found: &Found,
+    file: &Tailed,
+    held: Option<Arc<fs::File>>,
+    is_renamed: bool,
+) -> io::Result<Option<Position>> {
     let (mut input, position) = (Input::open(&found.path)?, file.position);
     if position.offset == 0 {
-        return Ok(None);
+        // With nothing read there is no hash, but a descriptor that is still held shows the content.
+        let Some(held) = held.filter(|_| is_renamed) else {
+            // Failing that, the oldest rotated file that is as recent stands in. Read in full, it can lose nothing.
+            let is_rotated = without_number(&found.path).is_some_and(|name| name == file.origin);
+            let is_as_recent = file.stamp.size > 0 && found.stamp.modified >= file.stamp.modified;
+            return Ok((is_rotated && is_as_recent).then_some(position));
+        };
+        let start = Input::new(held)?.window(0, COMPARED_BYTES)?;
+        return Ok((!start.is_empty() && start == input.window(0, COMPARED_BYTES)?).then_some(position));
     }
     let head = input.position_at(position.offset.min(Position::HEAD))?;
     if head.is_none_or(|start| start.head != position.head) {
@@ -228,6 +261,13 @@ fn is_copy(path: &Path, original: &Path) -> io::Result<bool> {
     let (mut copy, mut original) = (Input::open(path)?, Input::open(original)?);
     let is_longer = !copy.is_gzip() && !original.is_gzip() && copy.stamp.size > original.stamp.size;
     Ok(!is_longer && original.window(0, COMPARED_BYTES)?.starts_with(&copy.window(0, COMPARED_BYTES)?))
+}
+
+/// Of a file from which nothing was read, only a rotated copy shows that it has been filled and emptied since.
+fn is_later_copy(found: &Found, file: &Tailed) -> bool {
+    file.position.offset == 0
+        && found.stamp.modified > file.stamp.modified
+        && without_number(&found.path).is_some_and(|name| name == file.origin && name == file.location)
 }
 
 fn is_overwritten(file: &Tailed) -> bool {

@@ -134,8 +134,8 @@ impl Tail {
         self.open.retain(|(open, _)| *open != number);
     }
 
-    pub fn is_open(&self, number: u64) -> bool {
-        self.open.iter().any(|(open, _)| *open == number)
+    pub fn open_file(&self, number: u64) -> Option<Arc<File>> {
+        self.open.iter().find(|(open, _)| *open == number).map(|(_, file)| file.clone())
     }
 
     /// False if it stopped at a file that has moved or was replaced. That needs a listing first, to keep the order.
@@ -159,6 +159,11 @@ impl Tail {
     /// `None` if the file cannot be reached where it was.
     fn take_turn(&mut self, number: u64) -> io::Result<Option<(Turn, Ending)>> {
         let Some(input) = self.input(number)? else { return Ok(None) };
+        let Tracked { stored, presence, .. } = &self.files[&number];
+        let is_unread = *presence == Presence::Present && stored.position.offset == 0 && stored.stamp != input.stamp;
+        if is_unread && self.has_later_copy(stored) {
+            return Ok(Some((Turn::Replaced, Ending::Open)));
+        }
         let file = self.files.get_mut(&number).expect("it was just opened");
         if file.seen.0 != input.stamp {
             file.seen = (input.stamp, Instant::now());

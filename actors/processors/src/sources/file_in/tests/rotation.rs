@@ -181,3 +181,17 @@ async fn a_link_that_is_pointed_at_a_new_file_is_followed() {
         assert_eq!(site.next(1).await, ["more"]);
     }
 }
+
+#[tokio::test]
+async fn a_file_that_was_empty_when_last_seen_may_have_been_filled_and_rotated_since() {
+    for glob in ["a.log", "a.log*"] {
+        let mut site = Site::job(glob);
+        site.write("a.log", "");
+        site.backdate("a.log", 20);
+        site.run().await;
+        site.write("a.log.1", "copied\n");
+        site.backdate("a.log.1", 10);
+        site.write("a.log", "live\n");
+        assert_eq!(site.texts().await, ["copied", "live"], "{glob}");
+    }
+}
