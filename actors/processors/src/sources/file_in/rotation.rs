@@ -103,6 +103,12 @@ impl Tail {
             self.by_location.insert(found.path, number);
             survey.claimed.insert(found.identity);
         }
+        // A name stays vacated until its next file is followed, which may itself be rotated before it is seen.
+        for Tailed { origin, location, stamp, .. } in self.files.values().rev().map(|file| &file.stored) {
+            if origin != location && !self.by_location.contains_key(origin) {
+                survey.vacated.entry(origin.clone()).or_insert(stamp.modified);
+            }
+        }
         moved.into_iter().for_each(|number| self.save(number));
         survey
     }

@@ -195,3 +195,16 @@ async fn a_file_that_was_empty_when_last_seen_may_have_been_filled_and_rotated_s
         assert_eq!(site.texts().await, ["copied", "live"], "{glob}");
     }
 }
+
+#[tokio::test]
+async fn a_generation_that_came_and_went_after_the_name_was_seen_empty_is_read() {
+    let mut site = Site::job("a.log");
+    site.write("a.log", "one\n");
+    site.backdate("a.log", 20);
+    site.run().await;
+    site.rename("a.log", "a.log.2");
+    site.run().await;
+    site.write("a.log.1", "two\n");
+    site.write("a.log", "three\n");
+    assert_eq!(site.texts().await, ["two", "three"]);
+}
