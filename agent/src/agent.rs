@@ -1,17 +1,20 @@
 //! One run of the agent: from a locked data folder and a checked plan to a clean stop.
 
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use tokio::signal::unix::{SignalKind, signal};
-use weirgate_core::Clock;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use weirgate_core::registry::Role;
-use weirgate_engine::{Engine, Plan, forget_state};
+use weirgate_core::{Clock, Registry};
+use weirgate_engine::plan::Step;
+use weirgate_engine::{Engine, forget_state};
 use weirgate_store::{DEAD_LETTERS, DataFolder, InUse, Store};
 
-use crate::commands::{Commands, Status};
+use crate::commands::{Command, Commands, Status};
 use crate::config::Config;
+use crate::flows::{Flow, Flows};
 use crate::{control, identity};
 
 /// Long enough for a command on the stopped agent's folder to finish, or for a killed agent to be gone.
@@ -29,7 +32,7 @@ pub struct Agent {
 
 impl Agent {
     /// Needs a running actix system. No flow runs until one is applied to the engine.
-    pub async fn open(config: &Config) -> Result<Self> {
+    pub async fn open(config: &Rc<Config>, registry: Rc<Registry>, flow_file: PathBuf) -> Result<Self> {
         let folder = match DataFolder::lock(&config.data_dir, LOCK_PATIENCE) {
             Err(error) if config.store_folder().is_none() && !error.is::<InUse>() => {
                 tracing::warn!("{error:#}; `weirgate status` will not reach this agent");
@@ -45,7 +48,8 @@ impl Agent {
         let (clock, device) = (Clock::system(), config.device());
         let store = Store::open(config.store_folder(), &config.settings.storage, clock.clone()).await?;
         let engine = Engine::start(store.clone(), device, clock);
-        let commands = Rc::new(Commands::new(config, store.clone(), Some(engine.clone())));
+        let flows = Rc::new(Flows::new(config.clone(), registry, engine.clone(), flow_file));
+        let commands = Rc::new(Commands::new(config, store.clone(), Some(flows)));
         let control = folder.as_ref().and_then(|folder| {
             let server = control::Server::start(folder.path(), commands.clone());
             server.inspect_err(|error| tracing::warn!("`weirgate status` will not reach this agent: {error}")).ok()
@@ -64,20 +68,24 @@ impl Agent {
 }
 
 /// Runs until the flow is finished or a signal comes. `restart` makes the sources start over.
-pub async fn run(config: &Config, plan: Plan, restart: bool) -> Result<()> {
+pub async fn run(config: Rc<Config>, registry: Rc<Registry>, flow: Flow, restart: bool) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (began, is_job) = (Instant::now(), plan.is_job());
-    let agent = Agent::open(config).await?;
-    let names = |role: Role| plan.steps.iter().filter(move |step| step.role == role);
+    let (hangup, began) = (signal(SignalKind::hangup())?, Instant::now());
+    let agent = Agent::open(&config, registry, flow.file.path.clone()).await?;
+    let (commands, plan) = (agent.commands.clone(), &flow.plan);
+    let (flows, turn) = (commands.flows()?, commands.turn().await);
     if restart {
-        forget_state(&agent.store, &plan, names(Role::Source).chain(names(Role::StatefulTransform))).await?;
+        let has_state = |step: &&Step| matches!(step.role, Role::Source | Role::StatefulTransform);
+        forget_state(&agent.store, plan, plan.steps.iter().filter(has_state)).await?;
     }
     let place = config.store_folder().map_or("memory".into(), |folder| folder.display().to_string());
     tracing::info!("running {} processors as {}, with queues in {place}", plan.steps.len(), config.device().id);
-    agent.engine.apply(plan.clone()).await.context("cannot start the flow")?;
+    flows.switch_to(flow).await.context("cannot start the flow")?;
+    drop(turn);
     agent.commands.warn_of_unread_queues().await?;
     let has_finished = tokio::select! {
         () = agent.engine.finished() => true,
+        () = reload_at_each(hangup, &commands) => false,
         _ = terminate.recv() => false,
         _ = interrupt.recv() => false,
     };
@@ -86,7 +94,9 @@ pub async fn run(config: &Config, plan: Plan, restart: bool) -> Result<()> {
         tracing::error!("could not stop cleanly in {} seconds; nothing acknowledged is lost", STOP_DEADLINE.as_secs());
         std::process::exit(1);
     });
-    let status = agent.stop().await?;
+    let _turn = commands.turn().await;
+    let (status, flow) = (agent.stop().await?, flows.running());
+    let names = |role: Role| flow.plan.steps.iter().filter(move |step| step.role == role);
     let total = |role, figure: fn(&weirgate_core::monitor::Totals) -> u64| {
         let of_role = status.flow.processors.iter().filter(|it| names(role).any(|step| step.name == it.name));
         of_role.map(|processor| figure(&processor.figures.totals)).sum::<u64>()
@@ -102,8 +112,18 @@ pub async fn run(config: &Config, plan: Plan, restart: bool) -> Result<()> {
     if has_finished && read == 0 && !restart {
         tracing::info!("there was nothing new to read; `--restart` reads everything again");
     }
-    if is_job && !has_finished {
+    if flow.plan.is_job() && !has_finished {
         bail!("the job was stopped before its end; run it again to go on from there");
     }
     Ok(())
+}
+
+async fn reload_at_each(mut hangup: Signal, commands: &Rc<Commands>) {
+    while hangup.recv().await.is_some() {
+        let commands = commands.clone();
+        // As a task, so that a stop cannot leave a change half made.
+        if let Ok(Err(error)) = actix::spawn(async move { commands.execute(Command::Reload).await }).await {
+            tracing::error!("cannot reload: {error:#}");
+        }
+    }
 }

@@ -11,6 +11,7 @@ use weirgate_core::{Device, FilePath, Registry, Settings, Text, Value};
 use weirgate_engine::plan::{self, Plan, Surroundings};
 use weirgate_store::{Quota, StorageSettings};
 
+use crate::flows::Redactor;
 use crate::identity;
 use crate::logging::LogSettings;
 
@@ -58,6 +59,7 @@ pub struct Config {
     pub settings: AgentSettings,
     pub data_dir: PathBuf,
     pub default_flow: PathBuf,
+    pub redactor: Redactor,
     connections: Option<Node>,
 }
 
@@ -65,11 +67,12 @@ impl Config {
     /// A mistake in the file comes back as [`Findings`].
     pub fn load(named: Option<&Path>, data_dir: Option<&Path>) -> Result<Self> {
         let path = named.or_else(|| USUAL_PLACES.into_iter().map(Path::new).find(|path| path.exists()));
-        let (settings, connections) = path.map(read).transpose()?.unwrap_or_default();
+        let redactor = Redactor::default();
+        let (settings, connections) = path.map(|path| read(path, &redactor)).transpose()?.unwrap_or_default();
         let data_dir = data_dir.or(settings.data_dir.as_deref()).unwrap_or(Path::new("weirgate-data")).to_owned();
         let beside = || path.and_then(Path::parent).unwrap_or(Path::new("")).join("flow.yaml");
         let default_flow = settings.flow.as_deref().map_or_else(beside, Path::to_owned);
-        Ok(Self { settings, data_dir, default_flow, connections })
+        Ok(Self { settings, data_dir, default_flow, redactor, connections })
     }
 
     /// `None` when everything is kept in memory.
@@ -88,6 +91,7 @@ impl Config {
     /// Gives the plan and its warnings. Mistakes come back as [`Findings`].
     pub fn plan(&self, flow: &Arc<SourceFile>, registry: &Registry) -> Result<(Plan, Findings)> {
         let (device, quota) = (self.device(), Quota::new(&self.settings.storage, self.store_folder())?);
+        let variable = |name: &str| variable(name, &self.redactor);
         let surroundings =
             Surroundings { registry, device, connections: self.connections.as_ref(), quota, variable: &variable };
         match plan::load(flow, &surroundings) {
@@ -97,15 +101,15 @@ impl Config {
     }
 }
 
-fn variable(name: &str) -> Result<String, Unset> {
-    std::env::var(name).map_err(|_| Unset::Missing)
+fn variable(name: &str, redactor: &Redactor) -> Result<String, Unset> {
+    std::env::var(name).inspect(|value| redactor.note(name, value)).map_err(|_| Unset::Missing)
 }
 
-fn read(path: &Path) -> Result<(AgentSettings, Option<Node>)> {
+fn read(path: &Path, redactor: &Redactor) -> Result<(AgentSettings, Option<Node>)> {
     let mut findings = Findings::default();
     let node = Node::parse(&SourceFile::read(path)?).map_err(|mistake| findings.push(mistake));
     let read = node.ok().and_then(|mut node| {
-        node.expand_variables(&variable, &mut findings);
+        node.expand_variables(&|name| variable(name, redactor), &mut findings);
         spell_out_memory(&mut node);
         let (settings, _) = Scope::default().enter(|| settings::read_checked(&node, &mut findings));
         Some((settings?, node.get("connections").cloned()))

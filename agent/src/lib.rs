@@ -7,6 +7,7 @@ mod config;
 mod control;
 #[cfg(feature = "demo")]
 mod demo;
+mod flows;
 mod identity;
 mod logging;
 mod reference;

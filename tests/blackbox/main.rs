@@ -6,6 +6,7 @@ mod demo;
 mod files;
 mod generated;
 mod mqtt;
+mod reload;
 mod support;
 mod transforms;
 mod values;

@@ -75,6 +75,7 @@ pub struct Monitor(Arc<Shared>);
 
 struct Shared {
     span: tracing::Span,
+    is_silent: bool,
     clock: Clock,
     started: Instant,
     figures: Mutex<Figures>,
@@ -94,6 +95,16 @@ struct Figures {
 
 impl Monitor {
     pub fn new(processor: &str, clock: Clock) -> Self {
+        // At the error level, so that no log level hides which processor spoke.
+        Self::with(tracing::error_span!(parent: None, "processor", name = %processor), false, clock)
+    }
+
+    /// For a processor that is only being tried out: it logs nothing.
+    pub fn silent(clock: Clock) -> Self {
+        Self::with(tracing::Span::none(), true, clock)
+    }
+
+    fn with(span: tracing::Span, is_silent: bool, clock: Clock) -> Self {
         let started = Instant::now();
         let figures = Mutex::new(Figures {
             totals: Totals::default(),
@@ -105,9 +116,7 @@ impl Monitor {
             fields: Vec::new(),
             errors: heapless::Deque::new(),
         });
-        // At the error level, so that no log level hides which processor spoke.
-        let span = tracing::error_span!(parent: None, "processor", name = %processor);
-        Self(Arc::new(Shared { span, clock, started, figures }))
+        Self(Arc::new(Shared { span, is_silent, clock, started, figures }))
     }
 
     pub fn span(&self) -> &tracing::Span {
@@ -134,7 +143,9 @@ impl Monitor {
     /// Logs an error and keeps it among the recent ones.
     pub fn report(&self, error: impl Display) {
         let message: String = format!("{error:#}").chars().take(MAX_ERROR_CHARS).collect();
-        tracing::warn!(parent: self.span(), "{message}");
+        if !self.0.is_silent {
+            tracing::warn!(parent: self.span(), "{message}");
+        }
         let (time, errors) = (self.0.clock.now(), &mut self.figures().errors);
         if let Some(same) = errors.iter_mut().find(|recent| recent.message == message) {
             (same.time, same.count) = (time, same.count + 1);

@@ -6,9 +6,13 @@
 
 mod controller;
 pub mod plan;
+mod probe;
+mod rehearsal;
 mod root;
 mod shells;
 mod wiring;
 
 pub use controller::{Engine, FlowStatus, ProcessorStatus, RETRY_SUFFIX, forget_state};
 pub use plan::Plan;
+pub use probe::{Caught, Tap};
+pub use rehearsal::Rehearsal;

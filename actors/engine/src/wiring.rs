@@ -10,6 +10,7 @@ use weirgate_core::{ByteSize, Context, Port, Record, RecordId, Text};
 use weirgate_store::{Commit, Key};
 
 use crate::plan::TransformOptions;
+use crate::probe::Probe;
 use crate::root::{Ack, Parked, RootActor, Unanchored};
 use crate::shells::transform::{Hop, TransformShell};
 
@@ -17,6 +18,7 @@ use crate::shells::transform::{Hop, TransformShell};
 pub struct Outlets {
     pub context: Context,
     pub flow_version: u64,
+    pub probe: Arc<Probe>,
     /// By [`Port`]: its name, and who reads it.
     pub ports: Vec<(Text, Vec<Inlet>)>,
     pub dead_letters: Key,
@@ -60,6 +62,7 @@ impl Step {
         let first_event = self.commit.events.len();
         self.commit.events.extend(chunk.events);
         for lane in chunk.lanes {
+            outlets.probe.see(&outlets.ports[lane.port.0].0, &lane.records);
             match lane.route {
                 Route::Unanchored => outlets.unanchored.do_send(Unanchored(outlets.clone(), lane)),
                 _ => self.fan_out(outlets, lane),

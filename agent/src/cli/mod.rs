@@ -2,6 +2,7 @@
 
 mod check;
 mod door;
+mod operate;
 mod queue;
 mod status;
 mod table;
@@ -9,6 +10,7 @@ mod table;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::rc::Rc;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -16,7 +18,7 @@ use weirgate_core::Registry;
 use weirgate_core::settings::Findings;
 
 use self::door::Door;
-use crate::commands::{Command, WrongCall};
+use crate::commands::WrongCall;
 use crate::config::Config;
 use crate::logging::{self, Format, Level, LogSettings};
 use crate::{agent, reference};
@@ -62,13 +64,8 @@ enum Action {
     /// Watch simulated sensors get through an outage of their uplink; it needs nothing else
     #[cfg(feature = "demo")]
     Demo,
-    /// Show each processor's rates, queue and errors, on a running or a stopped agent
-    Status,
-    /// Look into queues and dead letters, and retry or purge their records
-    #[command(subcommand)]
-    Queue(queue::Action),
-    /// Change how much the running agent logs
-    LogLevel { level: Level },
+    #[command(flatten)]
+    Operate(operate::Action),
     /// Describe the settings of every processor type, or of one
     Reference {
         #[arg(value_name = "TYPE")]
@@ -85,7 +82,7 @@ enum Action {
 /// Runs the `weirgate` command with these processor types.
 pub fn main(registry: Registry) -> ExitCode {
     let cli = Cli::parse();
-    let Err(error) = actix::System::new().block_on(cli.execute(&registry)) else { return ExitCode::SUCCESS };
+    let Err(error) = actix::System::new().block_on(cli.execute(&Rc::new(registry))) else { return ExitCode::SUCCESS };
     // The reader of our output, such as `head`, has seen enough.
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
@@ -103,17 +100,16 @@ fn wrong_call(error: anyhow::Error) -> anyhow::Error {
 }
 
 impl Cli {
-    async fn execute(self, registry: &Registry) -> Result<()> {
+    async fn execute(self, registry: &Rc<Registry>) -> Result<()> {
         let config = || Config::load(self.config.as_deref(), self.data_dir.as_deref()).map_err(wrong_call);
         let out = &mut io::BufWriter::new(io::stdout());
         match self.action {
             Action::Run { flow, restart, log_level, log_format } => {
                 let config = config()?;
-                let (plan, warnings) = check::load(&config, flow.as_deref(), registry)?;
+                let local = check::load(&config, flow.as_deref(), registry)?;
                 let LogSettings { level, format } = config.settings.log;
                 logging::start(LogSettings { level: log_level.unwrap_or(level), format: log_format.unwrap_or(format) });
-                check::log(&warnings);
-                agent::run(&config, plan, restart).await?;
+                agent::run(Rc::new(config), registry.clone(), local, restart).await?;
             }
             Action::Check { flow } => {
                 let loaded = config().and_then(|config| check::load(&config, flow.as_deref(), registry));
@@ -121,12 +117,8 @@ impl Cli {
             }
             #[cfg(feature = "demo")]
             Action::Demo => crate::demo::run().await?,
-            Action::Status => Door::with(&config()?, async |door| status::show(door, self.json, out).await).await?,
-            Action::Queue(action) => {
+            Action::Operate(action) => {
                 Door::with(&config()?, async |door| action.run(door, self.json, out).await).await?
-            }
-            Action::LogLevel { level } => {
-                Door::with(&config()?, async |door| door.call::<Level>(Command::LogLevel { level }).await).await?;
             }
             Action::Reference { kind } => {
                 write!(out, "{}", reference::markdown(registry, kind.as_deref()).map_err(wrong_call)?)?

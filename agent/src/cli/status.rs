@@ -70,7 +70,10 @@ fn notes(status: &Status) -> Vec<String> {
         let all = [(report.full, held), (*unread, &stranded), (report.dropped > 0, &dropped), (has_dead_letters, dead)];
         notes.extend(all.iter().filter(|(applies, _)| *applies).map(|(_, note)| format!("{name}: {note}")));
     }
-    for ProcessorStatus { name, figures, .. } in &status.flow.processors {
+    for ProcessorStatus { name, figures, stopped, .. } in &status.flow.processors {
+        notes.extend(
+            (*stopped && status.running).then(|| format!("{name}: stopped; `weirgate start {name}` starts it")),
+        );
         notes.extend(figures.problem.iter().map(|problem| format!("{name}: now: {problem}")));
         notes.extend(
             figures.never_seen.iter().map(|field| format!("{name}: no record has had `{field}`; is it misspelt?")),

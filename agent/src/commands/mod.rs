@@ -1,22 +1,28 @@
 //! Every operation on an agent is one typed command. Each way in, such as the control socket, is a thin door to these.
 
+mod flow;
 mod queue;
 mod status;
+mod tap;
 
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, MutexGuard};
 use weirgate_core::Text;
 use weirgate_engine::Engine;
 use weirgate_store::Store;
 
+pub use self::flow::{Applied, Checked, FlowText};
 pub use self::queue::{Moved, QueuedRecord, Records, Selection};
 pub use self::status::{QueueStatus, Status};
+pub use self::tap::{Tapped, TappedRecord};
 use crate::config::Config;
+use crate::flows::Flows;
 use crate::logging::{self, Level};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,11 +48,45 @@ pub enum Command {
     LogLevel {
         level: Level,
     },
+    /// Reads the flow file again. Answers with [`Applied`].
+    Reload,
+    /// Answers with [`FlowText`].
+    FlowGet,
+    /// Checks a flow and runs it on recent input, changing nothing. Answers with [`Checked`].
+    FlowCheck {
+        text: String,
+    },
+    /// Writes the flow file and runs it. Answers with [`Applied`].
+    FlowApply {
+        text: String,
+    },
+    /// Answers with the names of the processors that are held back.
+    ProcessorStop {
+        processor: Text,
+    },
+    ProcessorStart {
+        processor: Text,
+    },
+    /// Waits up to a second for records from `processor` or `processor.port`. Answers with [`Tapped`].
+    Tap {
+        output: String,
+        tap: Option<u32>,
+    },
 }
 
 impl Command {
     fn changes_something(&self) -> bool {
-        !matches!(self, Self::Status | Self::QueueRead { .. })
+        !matches!(
+            self,
+            Self::Status | Self::QueueRead { .. } | Self::FlowGet | Self::FlowCheck { .. } | Self::Tap { .. }
+        )
+    }
+
+    /// For the log. A flow's text is left out, as it may hold a password.
+    pub fn summary(&self) -> String {
+        let mut summary = serde_json::to_value(self).unwrap_or_default();
+        summary.as_object_mut().and_then(|keys| keys.shift_remove("text"));
+        summary.to_string()
     }
 }
 
@@ -66,6 +106,8 @@ pub struct Commands {
     store: Store,
     /// `None` when the commands work on a stopped agent's data folder.
     engine: Option<Engine>,
+    flows: Option<Rc<Flows>>,
+    taps: tap::Taps,
     id: Text,
     store_folder: Option<PathBuf>,
     started: Instant,
@@ -74,18 +116,24 @@ pub struct Commands {
 }
 
 impl Commands {
-    pub fn new(config: &Config, store: Store, engine: Option<Engine>) -> Self {
+    pub fn new(config: &Config, store: Store, flows: Option<Rc<Flows>>) -> Self {
+        let (engine, taps) = (flows.as_ref().map(|flows| flows.engine.clone()), Rc::default());
         let (id, store_folder) = (config.device().id.clone(), config.store_folder().map(Into::into));
-        Self { store, engine, id, store_folder, started: Instant::now(), changing: Mutex::new(()) }
+        Self { store, engine, flows, taps, id, store_folder, started: Instant::now(), changing: Mutex::new(()) }
+    }
+
+    /// Hold it while changing the agent by any other way than a command.
+    pub async fn turn(&self) -> MutexGuard<'_, ()> {
+        self.changing.lock().await
     }
 
     pub async fn execute(&self, command: Command) -> Result<Box<RawValue>> {
-        let _turn = if command.changes_something() { Some(self.changing.lock().await) } else { None };
+        let _turn = if command.changes_something() { Some(self.turn().await) } else { None };
         let began = Instant::now();
         let answer = self.answer(&command).await;
         if command.changes_something() && self.engine.is_some() {
             let outcome = answer.as_ref().map_or_else(|error| format!("{error:#}"), ToString::to_string);
-            tracing::info!("{} took {:.0?}: {outcome}", serde_json::to_string(&command)?, began.elapsed());
+            tracing::info!("{} took {:.0?}: {outcome}", command.summary(), began.elapsed());
         }
         answer
     }
@@ -96,6 +144,13 @@ impl Commands {
             Command::QueueRead { selection, from, limit } => to_raw_value(&self.read(selection, *from, *limit).await?)?,
             Command::QueueRetry { selection, to } => to_raw_value(&self.retry(selection, to.as_deref()).await?)?,
             Command::QueuePurge { selection } => to_raw_value(&self.purge(selection).await?)?,
+            Command::Reload => to_raw_value(&self.reload().await?)?,
+            Command::FlowGet => to_raw_value(&self.flow_text()?)?,
+            Command::FlowCheck { text } => to_raw_value(&self.check_flow(text).await?)?,
+            Command::FlowApply { text } => to_raw_value(&self.apply_flow(text).await?)?,
+            Command::ProcessorStop { processor } => to_raw_value(&self.set_stopped(processor, true).await?)?,
+            Command::ProcessorStart { processor } => to_raw_value(&self.set_stopped(processor, false).await?)?,
+            Command::Tap { output, tap } => to_raw_value(&self.tap(output, *tap).await?)?,
             Command::LogLevel { level } => {
                 ensure!(
                     self.engine.is_some(),

@@ -82,7 +82,7 @@ fn null_too<'de, D: serde::Deserializer<'de>>(content: D) -> Result<Option<Box<R
 }
 
 impl QueuedRecord {
-    fn of(record: Record) -> Result<Self> {
+    pub(super) fn of(record: Record) -> Result<Self> {
         let (content, content_base64, content_file) = match record.content {
             Content::Value(value) => (Some(to_raw_value(&value)?), None, None),
             Content::Bytes(bytes) => match str::from_utf8(&bytes) {

@@ -97,11 +97,14 @@ impl Commands {
         Ok(status)
     }
 
-    pub async fn warn_of_unread_queues(&self) -> Result<()> {
+    /// Gives their names.
+    pub async fn warn_of_unread_queues(&self) -> Result<Vec<String>> {
+        let mut names = Vec::new();
         for QueueStatus { name, report, .. } in self.status().await?.queues.iter().filter(|queue| queue.unread) {
             let cure = format!("`weirgate queue retry {name} --to PROCESSOR` moves them");
             tracing::warn!("no processor reads the queue {name}, which holds {} records; {cure}", report.records);
+            names.push(name.clone());
         }
-        Ok(())
+        Ok(names)
     }
 }

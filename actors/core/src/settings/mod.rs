@@ -46,13 +46,22 @@ pub struct Description {
     pub finite: bool,
     /// A source whose state is forgotten when the whole job has finished, so that the next run starts over.
     pub starts_over: bool,
+    /// Its state tells what the other end holds, so an older copy must never be put back.
+    pub mirrors_peer: bool,
     pub resources: Vec<Resource>,
 }
 
 impl Default for Description {
     fn default() -> Self {
         let ports = vec!["success".into()];
-        Self { ports, emits: Emits::AsReceived, finite: false, starts_over: false, resources: Vec::new() }
+        Self {
+            ports,
+            emits: Emits::AsReceived,
+            finite: false,
+            starts_over: false,
+            mirrors_peer: false,
+            resources: Vec::new(),
+        }
     }
 }
 

@@ -1,6 +1,8 @@
 //! The flow controller: the actor that starts, changes and stops a flow, on the flow's own thread.
 
+mod kept_state;
 mod running;
+mod switches;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,12 +12,12 @@ use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, oneshot, watch};
 use weirgate_core::monitor::Snapshot;
-use weirgate_core::{Clock, Device, Text};
+use weirgate_core::{Clock, Device, Record, Text};
 use weirgate_store::{Store, one_way_messages};
 
 use self::running::Running;
 pub use self::running::forget_state;
-use crate::Plan;
+use crate::{Plan, Tap};
 
 /// Records put into the queue `NAME.retry` are fed to the processor `NAME`.
 pub const RETRY_SUFFIX: &str = ".retry";
@@ -33,6 +35,12 @@ pub struct ProcessorStatus {
     pub kind: Text,
     /// Its stream has ended.
     pub ended: bool,
+    /// An operator has stopped it.
+    #[serde(default)]
+    pub stopped: bool,
+    /// It passes nothing on, because it or a transform that it feeds is stopped.
+    #[serde(default)]
+    pub held: bool,
     #[serde(flatten)]
     pub figures: Snapshot,
 }
@@ -59,6 +67,21 @@ impl Engine {
     /// state outlive the change. It never waits for a sink to drain.
     pub async fn apply(&self, plan: Plan) -> Result<()> {
         self.ask(|reply| Order::Apply(Box::new(plan), reply)).await?
+    }
+
+    /// A stopped sink or stateful transform lets its queue fill. Any other processor holds its sources back.
+    pub async fn set_stopped(&self, processor: Text, is_stopped: bool) -> Result<()> {
+        self.ask(|reply| Order::SetStopped(processor, is_stopped, reply)).await?
+    }
+
+    /// Copies what leaves a processor by one port or by all, or what reaches a sink.
+    pub async fn tap(&self, processor: Text, port: Option<Text>) -> Result<Arc<Tap>> {
+        self.ask(|reply| Order::Tap(processor, port, reply)).await?.context("the flow has no such processor")
+    }
+
+    /// A sample of what each source has emitted lately, oldest first.
+    pub async fn recent_input(&self) -> Result<Vec<(Text, Vec<Record>)>> {
+        self.ask(Order::RecentInput).await
     }
 
     /// Starts feeding any retry queue that has been given records.
@@ -103,6 +126,9 @@ impl Engine {
 enum Order {
     Apply(Box<Plan>, oneshot::Sender<Result<()>>),
     FeedRetries(oneshot::Sender<Result<()>>),
+    SetStopped(Text, bool, oneshot::Sender<Result<()>>),
+    Tap(Text, Option<Text>, oneshot::Sender<Option<Arc<Tap>>>),
+    RecentInput(oneshot::Sender<Vec<(Text, Vec<Record>)>>),
     Status(oneshot::Sender<FlowStatus>),
     Stop(oneshot::Sender<FlowStatus>),
     /// The root with this serial number has committed all before the end of its stream.
@@ -128,6 +154,11 @@ impl Handler<Order> for Controller {
             match order {
                 Order::Apply(plan, reply) => _ = reply.send(running.apply(*plan).await),
                 Order::FeedRetries(reply) => _ = reply.send(running.feed_retries().await),
+                Order::SetStopped(name, is_stopped, reply) => {
+                    _ = reply.send(running.set_stopped(name, is_stopped).await)
+                }
+                Order::Tap(name, port, reply) => _ = reply.send(running.tap(&name, port)),
+                Order::RecentInput(reply) => _ = reply.send(running.recent_input()),
                 Order::Status(reply) => _ = reply.send(running.status()),
                 Order::Stop(reply) => _ = reply.send(running.stop().await),
                 Order::Ended(serial) => running.ended(serial).await,

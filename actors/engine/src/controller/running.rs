@@ -10,16 +10,17 @@ use tokio::task::JoinHandle;
 use tracing::Instrument;
 use weirgate_core::registry::{Opener, Role};
 use weirgate_core::session::State;
-use weirgate_core::{Clock, Context, Device, Importer, Monitor, Port, Session, Text};
+use weirgate_core::{Clock, Context, Device, Importer, Monitor, Port, Record, Session, Text};
 use weirgate_store::{Commit, DEAD_LETTERS, Key, Store};
 
-use super::{Controller, FlowStatus, Order, ProcessorStatus, RETRY_SUFFIX};
-use crate::Plan;
+use super::switches::Switches;
+use super::{Controller, FlowStatus, Order, ProcessorStatus, RETRY_SUFFIX, kept_state};
 use crate::plan::Step;
 use crate::root::Root;
 use crate::shells::transform::TransformShell;
 use crate::shells::{Harness, Place, inbox, sink, source};
 use crate::wiring::{Inlet, Outlets};
+use crate::{Plan, Tap};
 
 /// The shell of one root.
 struct Shell {
@@ -46,6 +47,7 @@ pub struct Running {
     shells: Vec<Shell>,
     next_serial: u64,
     monitors: HashMap<Text, Monitor>,
+    switches: Switches,
     unanchored: Root,
     /// Threads for `concurrency`, started when first needed.
     workers: Vec<Arbiter>,
@@ -72,6 +74,7 @@ impl Running {
             shells,
             next_serial: 0,
             monitors,
+            switches: Switches::default(),
             unanchored,
             workers,
             store,
@@ -90,12 +93,21 @@ impl Running {
         };
         // A stateful transform starts afresh from its stored state, which is the same as going on.
         let holds_state = |name: &str| plan.step(name).is_some_and(|step| step.role == Role::StatefulTransform);
-        self.stop_shells(|it| it.feeds_retries || !is_unchanged(&it.processor) || holds_state(&it.processor)).await;
+        self.switches.follow(&plan);
+        let is_shut = |step: &&Step| step.role != Role::Source && self.switches.holds(&plan, &step.name);
+        let shut: Vec<_> = plan.steps.iter().filter(is_shut).map(|step| &step.name).collect();
+        let must_stop = |name: &Text| !is_unchanged(name) || holds_state(name) || shut.contains(&name);
+        self.stop_shells(|it| it.feeds_retries || must_stop(&it.processor)).await;
         self.monitors.retain(|name, _| is_unchanged(name));
         self.store.declare(plan.shares.clone());
         let mut states = HashMap::new();
-        let starting: Vec<_> =
+        let mut starting: Vec<_> =
             plan.steps.iter().filter(|step| step.role != Role::Transform && !self.runs(step)).collect();
+        match kept_state::hand_over(&self.store, old.as_deref(), &plan, &starting).await {
+            Err(error) if plan.is_on_trial => return Err(error),
+            handed => handed.unwrap_or_else(|error| tracing::warn!("{error:#}")),
+        }
+        starting.retain(|step| !shut.contains(&&step.name));
         for step in starting.iter().filter(|step| step.role != Role::Sink) {
             states.insert(step.name.clone(), self.store.state(&Key::new(&plan.flow, &step.name)).await?);
         }
@@ -116,6 +128,20 @@ impl Running {
         self.feed_retries().await?;
         self.pass_on_the_end().await;
         Ok(())
+    }
+
+    pub async fn set_stopped(&mut self, name: Text, is_stopped: bool) -> Result<()> {
+        _ = if is_stopped { self.switches.stopped.insert(name) } else { self.switches.stopped.remove(&name) };
+        self.apply(self.plan.as_deref().cloned().unwrap_or_else(Plan::empty)).await
+    }
+
+    pub fn tap(&mut self, name: &str, port: Option<Text>) -> Option<Arc<Tap>> {
+        let plan = self.plan.as_deref()?;
+        Some(self.switches.tap(plan, plan.step(name)?, port))
+    }
+
+    pub fn recent_input(&self) -> Vec<(Text, Vec<Record>)> {
+        self.plan.as_deref().map(|plan| self.switches.recent_input(plan)).unwrap_or_default()
     }
 
     fn runs(&self, step: &Step) -> bool {
@@ -152,6 +178,7 @@ impl Running {
                 .collect(),
             context,
             flow_version: plan.version,
+            probe: self.switches.probe(step),
             dead_letters: Key::new(&plan.flow, DEAD_LETTERS),
             unanchored: self.unanchored.actor.clone(),
         });
@@ -159,7 +186,7 @@ impl Running {
         let queue =
             plan.share_of(&step.name).map(|share| Inlet::Queue { queue: share.queue.clone(), limit: share.limit });
         let (inlet, behind_queue) = if queue.is_some() { (queue, transform) } else { (transform, None) };
-        Wired { place: Place { outlets, inlet }, behind_queue }
+        Wired { place: Place { outlets, inlet, is_held: self.switches.holds(plan, &step.name) }, behind_queue }
     }
 
     fn start_instances(
@@ -192,7 +219,7 @@ impl Running {
     fn start_root(&mut self, plan: &Plan, step: &Step, state: State) {
         let Wired { place, behind_queue } = &self.wired[&step.name];
         let session = Session::new(place.outlets.context.clone(), &step.description.ports, state);
-        let place = Place { inlet: behind_queue.clone(), outlets: place.outlets.clone() };
+        let place = Place { inlet: behind_queue.clone(), ..place.clone() };
         let key = Key::new(&plan.flow, &step.name);
         match step.opener.clone() {
             Opener::Source(open) => self.start_shell(key, place, false, |it| source::start(it, session, open)),
@@ -230,7 +257,7 @@ impl Running {
         for (key, queue) in self.store.report().await?.queues {
             let name = key.name.strip_suffix(RETRY_SUFFIX).filter(|_| key.flow == plan.flow && queue.records > 0);
             let is_fed = self.shells.iter().any(|shell| shell.feeds_retries && Some(shell.processor.as_str()) == name);
-            if let Some(wired) = name.and_then(|name| self.wired.get(name)).filter(|_| !is_fed) {
+            if let Some(wired) = name.and_then(|name| self.wired.get(name)).filter(|it| !is_fed && !it.place.is_held) {
                 self.store.end_stream(&key);
                 self.start_shell(key, wired.place.clone(), true, |harness| inbox::run(harness, true));
             }
@@ -246,6 +273,9 @@ impl Running {
     /// Sends the end of the stream into each queue that nothing can append to any more.
     async fn pass_on_the_end(&mut self) {
         let Some(plan) = self.plan.clone().filter(|_| self.shells.iter().any(|shell| shell.has_ended)) else { return };
+        if !self.switches.stopped.is_empty() {
+            return;
+        }
         self.unanchored.all_committed().await;
         let mut still_fed = Vec::new();
         for shell in self.shells.iter().filter(|shell| !shell.has_ended) {
@@ -294,6 +324,8 @@ impl Running {
             name: step.name.clone(),
             kind: step.kind.into(),
             ended: self.shells.iter().any(|it| it.processor == step.name && !it.feeds_retries && it.has_ended),
+            stopped: self.switches.stopped.contains(&step.name),
+            held: self.switches.holds(plan, &step.name),
             figures: self.monitors.get(&step.name).map(Monitor::snapshot).unwrap_or_default(),
         };
         FlowStatus { flow_version: plan.version, processors: plan.steps.iter().map(describe).collect() }

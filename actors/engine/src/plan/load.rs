@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use weirgate_core::registry::{Kind, Role};
 use weirgate_core::settings::{self, Finding, Findings, Node, Scope, Shape, SourceFile, Unset, suggest};
 use weirgate_core::{Device, Registry, Text};
-use weirgate_store::{DEAD_LETTERS, MAIN_FLOW, Quota};
+use weirgate_store::{DEAD_LETTERS, Quota};
 
 use super::{Plan, SinkOptions, Step, TransformOptions, graph, schema_of};
 
@@ -35,8 +35,13 @@ pub(super) struct Draft {
 
 /// Gives a plan only if no finding is an error.
 pub fn load(file: &Arc<SourceFile>, surroundings: &Surroundings) -> (Option<Plan>, Findings) {
+    load_parsed(Node::parse(file), surroundings)
+}
+
+/// Like [`load`], for a caller that has changed the document first.
+pub fn load_parsed(parsed: Result<Node, Finding>, surroundings: &Surroundings) -> (Option<Plan>, Findings) {
     let mut loader = Loader { surroundings, findings: Findings::default(), keys: HashMap::new(), used: Vec::new() };
-    let plan = match Node::parse(file) {
+    let plan = match parsed {
         Ok(flow) => loader.flow(flow),
         Err(mistake) => loader.refuse(mistake),
     };
@@ -86,7 +91,7 @@ impl Loader<'_> {
             processors.iter().map(|(name, settings)| self.draft(name, settings.clone(), connections)).collect();
         self.check_connections(connections.map_or(&[], Node::entries));
         let steps = graph::link(drafts, &mut self.findings)?;
-        let mut plan = Plan { flow: MAIN_FLOW.into(), version: 0, steps, shares: Vec::new() };
+        let mut plan = Plan { steps, ..Plan::empty() };
         graph::check(&mut plan, &self.surroundings.quota, &mut self.findings);
         Some(plan)
     }

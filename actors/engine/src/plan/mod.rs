@@ -9,9 +9,9 @@ use std::sync::Arc;
 use weirgate_core::registry::{Opener, Role};
 use weirgate_core::settings::{Description, Node, Reach, Span};
 use weirgate_core::{Port, Text};
-use weirgate_store::Share;
+use weirgate_store::{MAIN_FLOW, Share};
 
-pub use self::load::{Surroundings, load};
+pub use self::load::{Surroundings, load, load_parsed};
 pub use self::options::{SinkOptions, TransformOptions, schema_of};
 
 #[derive(Clone)]
@@ -19,6 +19,8 @@ pub struct Plan {
     pub flow: Text,
     /// Recorded with each provenance event.
     pub version: u64,
+    /// The state of each processor that it changes is kept, until a plan that is not on trial is applied.
+    pub is_on_trial: bool,
     /// Each comes after all that feed it, and otherwise in the order of the file.
     pub steps: Vec<Step>,
     pub shares: Vec<Share>,
@@ -48,6 +50,11 @@ pub struct Input {
 }
 
 impl Plan {
+    /// The plan of an agent that has no flow yet.
+    pub fn empty() -> Self {
+        Self { flow: MAIN_FLOW.into(), version: 0, is_on_trial: false, steps: Vec::new(), shares: Vec::new() }
+    }
+
     /// A flow of finite sources is a job, which ends by itself.
     pub fn is_job(&self) -> bool {
         self.steps.iter().all(|step| step.role != Role::Source || step.description.finite)

@@ -33,6 +33,8 @@ pub struct Place {
     pub outlets: Arc<Outlets>,
     /// How records reach the processor itself. A source has no way in.
     pub inlet: Option<Inlet>,
+    /// An operator has stopped it, or a transform that it feeds.
+    pub is_held: bool,
 }
 
 /// What every root's shell has.
@@ -59,6 +61,12 @@ impl Harness {
             biased;
             () = async { while place.changed().await.is_ok() {} } => None,
             done = work => Some(done),
+        }
+    }
+
+    async fn until_let_go(&self) {
+        if self.place.borrow().is_held && self.place.clone().wait_for(|place| !place.is_held).await.is_err() {
+            std::future::pending().await
         }
     }
 
@@ -94,7 +102,7 @@ fn panic_error(panic: Box<dyn Any + Send>) -> anyhow::Error {
     anyhow!("the processor panicked: {}", message.unwrap_or("no message"))
 }
 
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(panic_error(panic)))
 }
 

@@ -65,6 +65,8 @@ impl SourceShell {
     async fn read(&mut self, harness: &Harness) -> Result<Progress> {
         let source = self.source.as_mut().map_err(|error| anyhow::anyhow!("{error:#}"))?;
         let progress = guarded_future(source.read(&mut self.session)).await?;
+        // A held source stays open, so that its sender keeps what comes meanwhile.
+        harness.until_let_go().await;
         harness.root.emit(&harness.outlets(), &harness.key, self.session.commit()?, None);
         Ok(progress)
     }

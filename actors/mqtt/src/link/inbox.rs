@@ -89,8 +89,13 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn join(&mut self, user: u64, interest: Interest) -> (u64, Rc<Notify>) {
-        let is_predecessor = |it: &Subscriber| it.has_left && it.interest.name == interest.name;
-        let predecessor = self.subscribers.iter().position(is_predecessor).map(|at| self.subscribers.remove(at));
+        let departed = |is_same: &dyn Fn(&Interest) -> bool| {
+            self.subscribers.iter().position(|it| it.has_left && is_same(&it.interest))
+        };
+        // A source that was renamed is known by its filters.
+        let predecessor =
+            departed(&|it| it.name == interest.name).or_else(|| departed(&|it| it.filters == interest.filters));
+        let predecessor = predecessor.map(|at| self.subscribers.remove(at));
         let (id, mut kept) = predecessor.map_or((user, VecDeque::new()), |it| (it.id, it.kept));
         kept.retain(|kept| {
             let is_wanted = interest.filters.iter().any(|filter| filter.matches(&kept.message.topic));

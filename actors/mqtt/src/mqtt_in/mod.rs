@@ -62,7 +62,12 @@ impl Settings for MqttInSettings {
     }
 
     fn describe(&self) -> Description {
-        Description { emits: Emits::Unparsed, resources: self.connection.resources(), ..Description::default() }
+        Description {
+            emits: Emits::Unparsed,
+            mirrors_peer: true,
+            resources: self.connection.resources(),
+            ..Description::default()
+        }
     }
 }
 

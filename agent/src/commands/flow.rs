@@ -1,0 +1,109 @@
+//! Reading, checking and changing the running flow.
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use weirgate_core::settings::{SourceFile, suggest};
+use weirgate_engine::plan::Step;
+use weirgate_store::write_atomically;
+
+use super::{Commands, WrongCall};
+use crate::flows::{Difference, DryRun, Flow, Flows, Origin, Remark, hide_secrets, restore_secrets};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FlowText {
+    /// A password that is written out shows as `<hidden>`, which a check or an apply takes for its old value.
+    pub text: String,
+    pub origin: Origin,
+    pub version: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Checked {
+    pub valid: bool,
+    pub findings: Vec<Remark>,
+    /// How a valid flow differs from the running one, in its settings and on recent input.
+    pub dry_run: Option<DryRun>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Applied {
+    #[serde(flatten)]
+    pub difference: Difference,
+    pub warnings: Vec<Remark>,
+    /// Queues that hold records and that the new flow does not read.
+    pub unread_queues: Vec<String>,
+}
+
+impl Commands {
+    pub fn flows(&self) -> Result<&Flows> {
+        self.flows.as_deref().ok_or_else(|| WrongCall("the agent is not running".into()).into())
+    }
+
+    pub(super) fn flow_text(&self) -> Result<FlowText> {
+        let flow = self.flows()?.running();
+        Ok(FlowText { text: hide_secrets(&flow.file), origin: flow.origin, version: flow.plan.version })
+    }
+
+    fn check_text(&self, text: &str) -> Result<Flow> {
+        let flows = self.flows()?;
+        flows.check_local(restore_secrets(text, &SourceFile::new(&flows.path, &flows.running().file.text))?)
+    }
+
+    pub(super) async fn check_flow(&self, text: &str) -> Result<Checked> {
+        let flows = self.flows()?;
+        let remarks = |findings| Remark::all(findings, &flows.config.redactor);
+        match &self.check_text(text) {
+            Ok(flow) => {
+                let dry_run = Some(flows.dry_run(&flow.plan).await?);
+                Ok(Checked { valid: true, findings: remarks(&flow.warnings), dry_run })
+            }
+            Err(error) => match error.downcast_ref() {
+                Some(findings) => Ok(Checked { valid: false, findings: remarks(findings), dry_run: None }),
+                None => bail!(WrongCall(flows.explain(error))),
+            },
+        }
+    }
+
+    pub(super) async fn apply_flow(&self, text: &str) -> Result<Applied> {
+        let flows = self.flows()?;
+        let flow = self.admit(self.check_text(text))?;
+        // Through any link, and as private as it was.
+        let path = flows.path.canonicalize().unwrap_or_else(|_| flows.path.clone());
+        let permissions = path.metadata().map(|file| file.permissions());
+        write_atomically(&path, flow.file.text.as_bytes())
+            .and_then(|()| permissions.map_or(Ok(()), |it| std::fs::set_permissions(&path, it)))
+            .with_context(|| format!("cannot write {}; the running flow is unchanged", path.display()))?;
+        self.switch_to(flow).await
+    }
+
+    pub(super) async fn reload(&self) -> Result<Applied> {
+        self.switch_to(self.admit(self.flows()?.read_local())?).await
+    }
+
+    fn admit(&self, checked: Result<Flow>) -> Result<Flow> {
+        let flows = self.flows()?;
+        checked.map_err(|error| WrongCall(format!("the running flow is unchanged: {}", flows.explain(&error))).into())
+    }
+
+    async fn switch_to(&self, flow: Flow) -> Result<Applied> {
+        let flows = self.flows()?;
+        let warnings = Remark::all(&flow.warnings, &flows.config.redactor);
+        let difference = flows.switch_to(flow).await?;
+        Ok(Applied { difference, warnings, unread_queues: self.warn_of_unread_queues().await? })
+    }
+
+    pub(super) fn step(&self, name: &str) -> Result<Step> {
+        let flow = self.flows()?.running();
+        let hint = suggest(name, flow.plan.steps.iter().map(|step| step.name.as_str()));
+        let step = flow.plan.step(name).cloned();
+        step.ok_or_else(|| WrongCall(format!("there is no processor `{name}`; {hint}")).into())
+    }
+
+    /// Gives the processors that are held back now.
+    pub(super) async fn set_stopped(&self, name: &str, is_stopped: bool) -> Result<Vec<weirgate_core::Text>> {
+        let (flows, step) = (self.flows()?, self.step(name)?);
+        ensure!(!flows.running().plan.is_on_trial, WrongCall("a pushed flow is on trial; try again after it".into()));
+        flows.engine.set_stopped(step.name, is_stopped).await?;
+        Ok(flows.engine.status().await?.processors.into_iter().filter(|it| it.held).map(|it| it.name).collect())
+    }
+}

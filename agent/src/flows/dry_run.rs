@@ -1,0 +1,133 @@
+//! What a candidate flow would make of recent input, beside what the running flow makes of it.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::{Deserialize, Serialize};
+use weirgate_core::record::{ERROR, FAILED_IN};
+use weirgate_core::registry::Role;
+use weirgate_core::settings::{Node, Scope};
+use weirgate_core::{Clock, Record, Template, Text, Timestamp};
+use weirgate_engine::{Plan, Rehearsal};
+use weirgate_store::DEAD_LETTERS;
+
+use super::Difference;
+use crate::config::Config;
+
+const EXAMPLES: usize = 5;
+const OUTPUTS_SHOWN: usize = 5;
+const BYTES_SHOWN: usize = 1000;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DryRun {
+    pub difference: Difference,
+    /// How many recent records were tried.
+    pub inputs: u64,
+    /// How many of them end differently.
+    pub differing: u64,
+    /// How many of them leave a dead letter.
+    pub failing: Pair<u64>,
+    /// How many records reach each sink, and the dead letters.
+    pub outputs: BTreeMap<Text, Pair<u64>>,
+    /// The first few that differ.
+    pub examples: Vec<Example>,
+    /// The candidate's sources that have no recent input.
+    pub untried: Vec<Text>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Pair<T> {
+    pub running: T,
+    pub candidate: T,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Example {
+    pub source: Text,
+    pub input: String,
+    #[serde(flatten)]
+    pub outputs: Pair<Vec<Output>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Output {
+    /// A sink, or `dead_letters`.
+    pub to: Text,
+    /// The sink's `topic` or `path` for this record, or why it failed.
+    pub detail: String,
+    pub content: String,
+}
+
+impl DryRun {
+    pub fn compare(running: &Plan, candidate: &Plan, input: &[(Text, Vec<Record>)], config: &Config) -> Self {
+        let now = Timestamp::now();
+        let [mut old, mut new] = [running, candidate].map(|plan| Side::new(plan, config, Clock::new(move || now)));
+        let has_input = |name: &Text| input.iter().any(|(source, records)| source == name && !records.is_empty());
+        let sources = candidate.steps.iter().filter(|step| step.role == Role::Source).map(|step| step.name.clone());
+        let untried = sources.filter(|name| !has_input(name)).collect();
+        let mut run = Self { difference: Difference::between(running, candidate), untried, ..Self::default() };
+        let shown = |text: &str| {
+            let text = config.redactor.apply(text);
+            let end = text.floor_char_boundary(BYTES_SHOWN);
+            format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })
+        };
+        let abridge = |outputs: Vec<Output>| {
+            let show = |it: Output| Output { detail: shown(&it.detail), content: shown(&it.content), ..it };
+            outputs.into_iter().take(OUTPUTS_SHOWN).map(show).collect()
+        };
+        for (source, record) in input.iter().flat_map(|(source, all)| all.iter().map(move |it| (source, it))) {
+            let (before, after) = (old.follow(source, record), new.follow(source, record));
+            let fails = |outputs: &[Output]| u64::from(outputs.iter().any(|output| output.to == DEAD_LETTERS));
+            run.inputs += 1;
+            run.failing.running += fails(&before);
+            run.failing.candidate += fails(&after);
+            before.iter().for_each(|it| run.outputs.entry(it.to.clone()).or_default().running += 1);
+            after.iter().for_each(|it| run.outputs.entry(it.to.clone()).or_default().candidate += 1);
+            if before != after {
+                run.differing += 1;
+                if run.examples.len() < EXAMPLES {
+                    let outputs = Pair { running: abridge(before), candidate: abridge(after) };
+                    run.examples.push(Example { source: source.clone(), input: shown(&text_of(record)), outputs });
+                }
+            }
+        }
+        run
+    }
+}
+
+struct Side<'a> {
+    rehearsal: Rehearsal<'a>,
+    destinations: HashMap<&'a str, Template>,
+}
+
+impl<'a> Side<'a> {
+    fn new(plan: &'a Plan, config: &Config, clock: Clock) -> Self {
+        let (device, mut destinations) = (config.device(), HashMap::new());
+        for sink in plan.steps.iter().filter(|step| step.role == Role::Sink) {
+            let written = ["topic", "path"].iter().find_map(|key| sink.settings.get(key)).and_then(Node::as_str);
+            let (template, _) = Scope::new(&device).enter(|| written?.parse::<Template>().ok());
+            destinations.extend(template.map(|template| (sink.name.as_str(), template)));
+        }
+        Self { rehearsal: Rehearsal::new(plan, device, clock), destinations }
+    }
+
+    fn follow(&mut self, source: &str, record: &Record) -> Vec<Output> {
+        let describe = |(mut to, record): (Text, Record)| {
+            let attribute = |name| record.attributes.get(name).map(ToString::to_string).unwrap_or_default();
+            let mut detail = String::new();
+            if to == DEAD_LETTERS {
+                detail = format!("{}: {}", attribute(FAILED_IN), attribute(ERROR));
+            } else if let Some(Err(why)) = self.destinations.get(to.as_str()).map(|it| it.render(&record, &mut detail))
+            {
+                (detail, to) = (format!("{to}: {why}"), DEAD_LETTERS.into());
+            }
+            Output { to, detail, content: text_of(&record) }
+        };
+        let mut outputs: Vec<_> = self.rehearsal.follow(source, record.clone()).into_iter().map(describe).collect();
+        outputs.sort_by(|one, other| one.to.cmp(&other.to));
+        outputs
+    }
+}
+
+fn text_of(record: &Record) -> String {
+    String::from_utf8_lossy(&record.content.to_bytes(0).unwrap_or_default()).into_owned()
+}

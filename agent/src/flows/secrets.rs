@@ -1,0 +1,91 @@
+//! Keeps what is secret on the device out of messages, and out of a flow's text when it is shown.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use weirgate_core::settings::{Node, Shape, SourceFile};
+
+const HIDDEN: &str = "<hidden>";
+const SECRET_KEYS: [&str; 4] = ["password", "token", "secret", "authorization"];
+/// A shorter value is no secret, and replacing it would garble every message.
+const SHORTEST_SECRET: usize = 6;
+
+/// The environment variables that have been read. Any of them may be a secret.
+#[derive(Default)]
+pub struct Redactor(RefCell<BTreeMap<String, String>>);
+
+impl Redactor {
+    pub fn note(&self, name: &str, value: &str) {
+        if value.len() >= SHORTEST_SECRET {
+            self.0.borrow_mut().insert(name.into(), value.into());
+        }
+    }
+
+    /// Writes `${NAME}` for each variable's value.
+    pub fn apply(&self, text: &str) -> String {
+        let replace = |text: String, (name, value): (&String, &String)| text.replace(value, &format!("${{{name}}}"));
+        self.0.borrow().iter().fold(text.into(), replace)
+    }
+}
+
+/// The secrets that are written out in a flow, each with the path of its key.
+fn written_out(file: &Arc<SourceFile>) -> Vec<(String, Range<usize>)> {
+    fn visit(node: &Node, path: &str, found: &mut Vec<(String, Range<usize>)>) {
+        for (key, value) in node.entries() {
+            let key = key.as_str().unwrap_or_default().to_lowercase();
+            let path = format!("{path}.{key}");
+            match &value.shape {
+                Shape::Scalar { text, .. } if SECRET_KEYS.contains(&key.as_str()) => {
+                    let is_from_outside = (text.contains("${") && !text.contains(":-")) || text.contains("{{");
+                    found.extend((!is_from_outside && !value.is_null()).then(|| (path, value.span.bytes.clone())));
+                }
+                // These are expressions on a record's fields.
+                _ if key == "fields" || key == "attributes" || key == "routes" => {}
+                _ => visit(value, &path, found),
+            }
+        }
+    }
+    let mut found = Vec::new();
+    Node::parse(file).iter().for_each(|flow| visit(flow, "", &mut found));
+    // An alias repeats its anchor's place.
+    found.sort_by_key(|(_, bytes)| std::cmp::Reverse(bytes.start));
+    found.dedup_by_key(|(_, bytes)| bytes.start);
+    found
+}
+
+pub fn hide_secrets(file: &Arc<SourceFile>) -> String {
+    let mut text = file.text.clone();
+    written_out(file).into_iter().for_each(|(_, bytes)| text.replace_range(bytes, HIDDEN));
+    text
+}
+
+/// Undoes [`hide_secrets`] in a text that has been edited since.
+pub fn restore_secrets(edited: &str, original: &Arc<SourceFile>) -> Result<Arc<SourceFile>> {
+    let (mut text, known) = (edited.to_owned(), written_out(original));
+    let all = written_out(&SourceFile::new("", edited));
+    for (path, bytes) in all.into_iter().filter(|(_, bytes)| edited[bytes.clone()] == *HIDDEN) {
+        let secret = known.iter().find(|(same, _)| *same == path);
+        let (_, secret) = secret.with_context(|| format!("`{}` is {HIDDEN}; write its value", &path[1..]))?;
+        text.replace_range(bytes, &original.text[secret.clone()]);
+    }
+    Ok(SourceFile::new(&original.path, text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_is_hidden_and_comes_back_after_an_edit() {
+        let text = "a: { password: \"h#1\", url: x }\nb:\n  password: plain\nc: { password: \"${P}\" }\n";
+        let file = SourceFile::new("flow.yaml", text);
+        let shown = hide_secrets(&file);
+        assert_eq!(shown, "a: { password: <hidden>, url: x }\nb:\n  password: <hidden>\nc: { password: \"${P}\" }\n");
+        let restored = restore_secrets(&shown.replace("url: x", "url: yy"), &file).unwrap();
+        assert_eq!(restored.text, text.replace("url: x", "url: yy"));
+        assert!(restore_secrets(&shown.replace("b:", "d:"), &file).is_err());
+    }
+}
