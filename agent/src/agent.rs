@@ -15,7 +15,7 @@ use weirgate_store::{DEAD_LETTERS, DataFolder, InUse, Store};
 use crate::commands::{Command, Commands, Status};
 use crate::config::Config;
 use crate::flows::{Flow, Flows};
-use crate::{control, identity};
+use crate::{control, identity, systemd};
 
 /// Long enough for a command on the stopped agent's folder to finish, or for a killed agent to be gone.
 pub const LOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -83,12 +83,14 @@ pub async fn run(config: Rc<Config>, registry: Rc<Registry>, flow: Flow, restart
     flows.switch_to(flow).await.context("cannot start the flow")?;
     drop(turn);
     agent.commands.warn_of_unread_queues().await?;
+    let service = systemd::Service::ready(&agent.engine, &agent.store);
     let has_finished = tokio::select! {
         () = agent.engine.finished() => true,
         () = reload_at_each(hangup, &commands) => false,
         _ = terminate.recv() => false,
         _ = interrupt.recv() => false,
     };
+    drop(service);
     std::thread::spawn(|| {
         std::thread::sleep(STOP_DEADLINE);
         tracing::error!("could not stop cleanly in {} seconds; nothing acknowledged is lost", STOP_DEADLINE.as_secs());

@@ -11,8 +11,9 @@ mod flows;
 mod identity;
 mod logging;
 mod reference;
+mod systemd;
 
-pub use cli::main;
+pub use cli::{command_line, main};
 pub use weirgate_core as core;
 
 /// The built-in processor types.

@@ -8,5 +8,6 @@ mod generated;
 mod mqtt;
 mod reload;
 mod support;
+mod systemd;
 mod transforms;
 mod values;

@@ -79,6 +79,11 @@ enum Action {
     },
 }
 
+/// The commands and their options, from which the man pages and shell completions are made.
+pub fn command_line() -> clap::Command {
+    <Cli as clap::CommandFactory>::command()
+}
+
 /// Runs the `weirgate` command with these processor types.
 pub fn main(registry: Registry) -> ExitCode {
     let cli = Cli::parse();
