@@ -1,1 +1,114 @@
+use std::path::Path;
+use std::sync::Arc;
 
+use weirgate_core::content::StoredFile;
+
+use super::*;
+
+#[derive(Debug)]
+struct Named(u64, u64);
+
+impl StoredFile for Named {
+    fn id(&self) -> u64 {
+        self.0
+    }
+
+    fn size(&self) -> u64 {
+        self.1
+    }
+
+    fn path(&self) -> &Path {
+        Path::new("")
+    }
+}
+
+fn claim(id: u64, size: u64) -> Claim {
+    Claim(Arc::new(Named(id, size)))
+}
+
+fn id(epoch: u64, counter: u64) -> RecordId {
+    RecordId { epoch, counter }
+}
+
+fn payload(body: Vec<u8>) -> Bytes {
+    match open(body.into()).unwrap() {
+        Body::Here(payload) => payload,
+        Body::Elsewhere(_) => panic!("the body is in a file"),
+    }
+}
+
+fn from_hex(hex: &str) -> Vec<u8> {
+    (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect()
+}
+
+fn to_hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn every_kind_of_record() -> Vec<Record> {
+    let time = from_micros(1_800_000_000_000_001);
+    let values = vec![
+        Value::Null,
+        true.into(),
+        Value::Int(-5),
+        u64::MAX.into(),
+        1.5.into(),
+        Value::Decimal("0.10000000000000000001".into()),
+        time.into(),
+        "é".into(),
+        Bytes::from_static(&[0, 255]).into(),
+        Map::from_iter([("k", 1)]).into(),
+    ];
+    let attributes = Map::from_iter([("topic", "a/b")]);
+    vec![
+        Record { id: id(7, 1), time, attributes: attributes.clone(), content: "hi".into() },
+        Record { id: id(7, 2), time, attributes, content: Value::from(values).into() },
+        Record {
+            id: id(u64::MAX, 9),
+            time: from_micros(5),
+            attributes: Map::default(),
+            content: Content::File(claim(3, 4)),
+        },
+    ]
+}
+
+#[test]
+fn records_of_format_1_are_written_and_read_as_ever() {
+    const GOLDEN: &str = "0101870000006302070202f8ff0100f101010c01028280c489e5c5b20602f7ffc30900f41201020105746f7069630703612f620003000001030002686901090a0001010209033e0041ff01040001008df83f0516302e31300100f00b310680c8ceb40dd00f0702c3a9080200ff0a01016b02020203044927b89b";
+    assert_eq!(to_hex(&encode_records(&every_kind_of_record()).body), GOLDEN);
+    assert_eq!(decode_records(&payload(from_hex(GOLDEN)), claim).unwrap(), every_kind_of_record());
+}
+
+#[test]
+fn events_of_format_1_are_written_and_read_as_ever() {
+    const GOLDEN: &str = "0101f1000000ff070c0001700312037768790207080200090101021001011400001f021400001f031400001f041400001f051400001f061400001f071400001f081400001f091400001f0a140000190b1400600901010210010693e07c";
+    let event = |kind| Event { flow_version: 3, ..Event::new(kind, "p", from_micros(9), "why") };
+    let events = EVENT_KINDS.map(|kind| event(kind).of([id(7, 4), id(7, 5), id(7, 1)]).from([id(2, 8)]));
+    assert_eq!(to_hex(&encode_events(events.iter()).unwrap().body), GOLDEN);
+    assert_eq!(decode_events(&payload(from_hex(GOLDEN))).unwrap(), events);
+}
+
+#[test]
+fn any_flipped_bit_or_missing_byte_is_noticed() {
+    let body = encode_records(&every_kind_of_record()).body;
+    for bit in 0..body.len() * 8 {
+        let mut flipped = body.clone();
+        flipped[bit / 8] ^= 1 << (bit % 8);
+        assert!(open(flipped.into()).is_err() && open(body[..bit / 8].to_vec().into()).is_err(), "bit {bit}");
+    }
+}
+
+#[test]
+fn a_batch_is_compressed_only_where_that_pays() {
+    let batch = |content: &mut dyn FnMut() -> Vec<u8>| {
+        let record =
+            |at| Record { id: id(1, at), time: from_micros(0), attributes: Map::default(), content: content().into() };
+        let records: Vec<_> = (0..500).map(record).collect();
+        let row = encode_records(&records);
+        assert_eq!(decode_records(&payload(row.body.clone()), claim).unwrap(), records);
+        row.body[1]
+    };
+    let mut random = fastrand::Rng::with_seed(1);
+    assert_eq!(batch(&mut || format!(r#"{{"device":"meter","reading":{}}}"#, random.u8(..)).into()), LZ4);
+    assert_eq!(batch(&mut || (0..400).map(|_| random.u8(..)).collect()), PLAIN);
+}

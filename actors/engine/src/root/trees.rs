@@ -95,3 +95,7 @@ impl<P> Trees<P> {
 
 /// A huge record whose parts are all dropped leaves events and no records.
 const EVENTS_IN_MEMORY: usize = 4096;
+
+#[cfg(test)]
+#[path = "trees_tests.rs"]
+mod tests;
