@@ -20,6 +20,14 @@ pub const PAGE_BYTES: u64 = 4096;
 pub const FILE_NAME: &str = "queues.db";
 /// Marks a queue's own entry in the state table, apart from its processor's.
 const POSITION_OWNER: &str = "position";
+pub const QUEUE_COLUMNS: &str = "(first INTEGER PRIMARY KEY, count, time, bytes_before, size, files, body)";
+
+/// Where the root page of each queue's table is written down. No table is ever dropped, so none moves.
+pub enum Catalogue {
+    Schema,
+    /// In the state table, for when the first page of the file is lost.
+    Spare,
+}
 
 #[derive(Debug)]
 pub enum Fault {
@@ -163,9 +171,16 @@ impl Database {
     }
 
     pub fn queues(&self) -> Result<Vec<Key>> {
-        let mut names = self.0.prepare("SELECT name FROM sqlite_schema WHERE type = 'table'")?;
-        let names = names.query_map([], |row| row.get(0))?.collect::<rusqlite::Result<Vec<String>>>()?;
-        Ok(names.iter().filter_map(|name| Key::from_stored_name(name)).collect())
+        Ok(self.roots(Catalogue::Schema)?.into_iter().map(|(queue, _)| queue).collect())
+    }
+
+    pub fn roots(&self, catalogue: Catalogue) -> Result<Vec<(Key, u32)>> {
+        let mut tables = self.0.prepare(match catalogue {
+            Catalogue::Schema => "SELECT name, rootpage FROM sqlite_schema WHERE type = 'table'",
+            Catalogue::Spare => "SELECT key, value FROM state WHERE owner = 'root'",
+        })?;
+        let tables = tables.query_map([], |row| row.try_into())?.collect::<rusqlite::Result<Vec<(String, u32)>>>()?;
+        Ok(tables.iter().filter_map(|(name, root)| Some((Key::from_stored_name(name)?, *root))).collect())
     }
 
     /// One transaction, and one fsync.
@@ -190,8 +205,9 @@ impl Database {
     pub fn write(&self, write: &Write) -> Result<()> {
         match write {
             Write::Create(queue) => self.0.execute_batch(&format!(
-                "CREATE TABLE IF NOT EXISTS {0} (first INTEGER PRIMARY KEY, count, time, bytes_before, size, files, body);
-                 CREATE INDEX IF NOT EXISTS \"files of {1} ON {0} (first) WHERE files IS NOT NULL",
+                "CREATE TABLE IF NOT EXISTS {0} {QUEUE_COLUMNS};
+                 CREATE INDEX IF NOT EXISTS \"files of {1} ON {0} (first) WHERE files IS NOT NULL;
+                 REPLACE INTO state SELECT 'root', name, rootpage FROM sqlite_schema WHERE type = 'table'",
                 table(queue),
                 &table(queue)[1..],
             ))?,

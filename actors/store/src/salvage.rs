@@ -2,7 +2,10 @@
 //!
 //! The new file is complete and synced before the old one moves, so a crash at any step loses nothing more.
 
-use std::fs;
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -10,7 +13,7 @@ use rusqlite::types::Value;
 use rusqlite::{Connection, params_from_iter};
 
 use crate::damage::Damage;
-use crate::database::{self, Database, FILE_NAME, Write};
+use crate::database::{self, Catalogue, Database, FILE_NAME, PAGE_BYTES, QUEUE_COLUMNS, Write};
 use crate::folder::sync_folder;
 use crate::{Quota, failpoint};
 
@@ -18,7 +21,7 @@ const DRAFT_NAME: &str = "salvaged.db";
 const ROWS_A_COMMIT: u64 = 64;
 
 /// Finishes a replacement that a crash cut short between its two renames.
-pub fn resume(folder: &Path) -> std::io::Result<()> {
+pub fn resume(folder: &Path) -> io::Result<()> {
     if !folder.join(FILE_NAME).exists() && folder.join(DRAFT_NAME).exists() {
         fs::rename(folder.join(DRAFT_NAME), folder.join(FILE_NAME))?;
         sync_folder(folder)?;
@@ -32,11 +35,8 @@ pub fn replace(folder: &Path, quota: &Quota, damage: &Damage, cause: &str) -> Re
     let log_of = |database: &Path| database.with_extension("db-wal");
     _ = (fs::remove_file(&draft), fs::remove_file(log_of(&draft)));
     let (fresh, _) = Database::open(Some(&draft), quota).context("cannot create a new database")?;
-    let outcome = match copy_all(&path, &fresh) {
-        Ok((rows, 0)) => format!("all {rows} rows that could be found were saved"),
-        Ok((rows, gaps)) => format!("{rows} rows were saved, and the records in {gaps} unreadable stretches are lost"),
-        Err(error) => format!("its records are lost, except any copied before this: {error}"),
-    };
+    let outcome = copy_all(&path, &fresh, &draft)
+        .unwrap_or_else(|error| format!("its records are lost, except any copied before this: {error}"));
     _ = fresh.0.execute_batch("COMMIT");
     fresh.checkpoint().context("cannot write the new database")?;
     drop(fresh);
@@ -49,78 +49,120 @@ pub fn replace(folder: &Path, quota: &Quota, damage: &Damage, cause: &str) -> Re
     Ok(resume(folder)?)
 }
 
-/// Gives how many rows were copied, and how many stretches could not be read.
-fn copy_all(path: &Path, fresh: &Database) -> database::Result<(u64, u64)> {
-    let old = Database(Connection::open(path)?);
-    // A writable schema makes SQLite read a file that is shorter than its header says.
-    old.0.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA writable_schema = ON; PRAGMA cell_size_check = ON")?;
-    let mut copier = Copier { old: &old.0, fresh: &fresh.0, rows: 0, gaps: 0 };
+/// Says what was saved and what is lost.
+fn copy_all(path: &Path, fresh: &Database, fresh_path: &Path) -> database::Result<String> {
+    let (old, roots) = match open_damaged(path).and_then(|old| Ok((old.roots(Catalogue::Schema)?, old))) {
+        Ok((roots, old)) => (old, roots),
+        Err(_) => {
+            fresh.checkpoint()?;
+            mend_first_page(path, fresh_path)?;
+            let old = open_damaged(path)?;
+            let roots = old.roots(Catalogue::Spare)?;
+            (old, roots)
+        }
+    };
+    _ = old.checkpoint();
+    let mut copier = Copier { old: &old.0, fresh: &fresh.0, children: read_pointer_maps(path)?, rows: 0, gaps: 0 };
     fresh.0.execute_batch("BEGIN")?;
-    for queue in old.queues()? {
+    let is_state_whole = copier.copy("state", "state", "")?;
+    if !is_state_whole {
+        copier.copy("state", "state", "ORDER BY owner DESC, key DESC")?;
+    }
+    for (queue, root) in roots {
         fresh.write(&Write::Create(queue.clone()))?;
-        copier.copy_queue(&database::table(&queue))?;
+        copier.copy_tree(&database::table(&queue), root)?;
     }
-    if !copier.copy("state", "")?.1 {
-        copier.gaps += 1;
-        copier.copy("state", "ORDER BY owner DESC, key DESC")?;
+    let of_records = match (copier.rows, copier.gaps) {
+        (rows, 0) => format!("all {rows} rows that could be found were saved"),
+        (rows, gaps) => format!("{rows} rows were saved, and the records in {gaps} unreadable places are lost"),
+    };
+    let of_state = "; positions or state are lost too, so records may be read or sent again";
+    Ok(of_records + if is_state_whole { "" } else { of_state })
+}
+
+fn open_damaged(path: &Path) -> database::Result<Database> {
+    let old = Connection::open(path)?;
+    // A writable schema also makes SQLite read a file that is shorter than its header says.
+    old.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA writable_schema = ON; PRAGMA cell_size_check = ON")?;
+    Ok(Database(old))
+}
+
+/// The first page is rewritten most often. An empty database's leads to the state, which has the spare catalogue.
+fn mend_first_page(path: &Path, empty_database: &Path) -> io::Result<()> {
+    const PAGE_COUNT: std::ops::Range<usize> = 28..32;
+    let mut page = [0; PAGE_BYTES as usize];
+    File::open(empty_database)?.read_exact_at(&mut page, 0)?;
+    // SQLite then goes by the size of the file.
+    page[PAGE_COUNT].fill(0);
+    File::options().write(true).open(path)?.write_all_at(&page, 0)
+}
+
+/// The pages below each page of a tree. Auto-vacuum keeps every page's parent apart from the tree itself, in maps of
+/// five-byte entries: on page 2, and after each run of the pages that one map describes.
+fn read_pointer_maps(path: &Path) -> io::Result<HashMap<u32, Vec<u32>>> {
+    const TREE_PAGE: u8 = 5;
+    let (file, mut map, mut children) = (File::open(path)?, [0; PAGE_BYTES as usize], HashMap::<_, Vec<_>>::new());
+    let pages = (file.metadata()?.len() / PAGE_BYTES) as u32;
+    for page in (2..=pages).step_by(map.len() / 5 + 1) {
+        if file.read_exact_at(&mut map, u64::from(page - 1) * PAGE_BYTES).is_ok() {
+            for (child, [kind, parent @ ..]) in (page + 1..=pages).zip(map.as_chunks::<5>().0) {
+                if *kind == TREE_PAGE {
+                    children.entry(u32::from_be_bytes(*parent)).or_default().push(child);
+                }
+            }
+        }
     }
-    Ok((copier.rows, copier.gaps))
+    Ok(children)
 }
 
 struct Copier<'a> {
     old: &'a Connection,
     fresh: &'a Connection,
+    children: HashMap<u32, Vec<u32>>,
     rows: u64,
     gaps: u64,
 }
 
 impl Copier<'_> {
-    /// Reads up to a damaged page, finds a readable row past it by doubling steps, and reads back from there.
-    fn copy_queue(&mut self, table: &str) -> database::Result<()> {
-        let mut from = 0;
-        loop {
-            let (last, reached_end) = self.copy(table, &format!("WHERE first >= {from} ORDER BY first"))?;
-            if reached_end {
-                return Ok(());
-            }
+    /// Has SQLite read the tree below `page` as a table. If that fails, it tries each branch, and a leaf backwards.
+    fn copy_tree(&mut self, table: &str, page: u32) -> database::Result<()> {
+        self.old.execute_batch(&format!(
+            "BEGIN; DELETE FROM sqlite_schema;
+             INSERT INTO sqlite_schema VALUES ('table', 'part', 'part', {page}, 'CREATE TABLE part {QUEUE_COLUMNS}');
+             PRAGMA writable_schema = RESET; PRAGMA writable_schema = ON"
+        ))?;
+        let is_whole = self.copy("part", table, "")?;
+        let branches = self.children.remove(&page).filter(|_| !is_whole).unwrap_or_default();
+        if !is_whole && branches.is_empty() {
             self.gaps += 1;
-            let stuck = last.map_or(from, |last| last.max(from));
-            let is_readable = |id: &i64| {
-                let sql =
-                    format!("SELECT count(body || '') FROM (SELECT body FROM {table} WHERE first >= {id} LIMIT 1)");
-                self.old.query_row(&sql, [], |_| Ok(())).is_ok()
-            };
-            let mut probes = (1..48).map(|power| stuck.saturating_add(1 << power));
-            let Some(beyond) = probes.find(is_readable).filter(|beyond| *beyond > from) else { return Ok(()) };
-            self.copy(table, &format!("WHERE first < {beyond} AND first > {stuck} ORDER BY first DESC"))?;
-            from = beyond;
+            self.copy("part", table, "ORDER BY first DESC")?;
         }
+        self.old.execute_batch("ROLLBACK")?;
+        branches.into_iter().try_for_each(|branch| self.copy_tree(table, branch))
     }
 
-    /// Copies until the old database fails. Gives the last row id, and whether it got to the end.
-    fn copy(&mut self, table: &str, choice: &str) -> database::Result<(Option<i64>, bool)> {
-        let Ok(mut select) = self.old.prepare(&format!("SELECT * FROM {table} {choice}")) else {
-            return Ok((None, false));
-        };
+    /// Copies until the old database fails. True if it got to the end.
+    fn copy(&mut self, from: &str, to: &str, order: &str) -> database::Result<bool> {
+        let Ok(mut select) = self.old.prepare(&format!("SELECT * FROM {from} {order}")) else { return Ok(false) };
         let columns = select.column_count();
-        let mut insert =
-            self.fresh.prepare(&format!("REPLACE INTO {table} VALUES ({})", vec!["?"; columns].join(",")))?;
-        let (mut rows, mut last) = (select.query([])?, None);
+        let blanks = vec!["?"; columns].join(",");
+        let mut insert = self.fresh.prepare(&format!("INSERT OR IGNORE INTO {to} VALUES ({blanks})"))?;
+        let mut rows = select.query([])?;
         loop {
             let row = match rows.next() {
                 Ok(Some(row)) => row,
-                end => return Ok((last, end.is_ok())),
+                end => return Ok(end.is_ok()),
             };
             let values = (0..columns).map(|at| row.get(at)).collect::<Result<Vec<Value>, _>>();
             let Some(values) = values.ok().filter(|values| is_sound(values)) else {
                 self.gaps += 1;
                 continue;
             };
-            last = row.get(0).ok();
-            insert.execute(params_from_iter(values))?;
-            self.rows += 1;
-            if self.rows.is_multiple_of(ROWS_A_COMMIT) {
-                self.fresh.execute_batch("COMMIT; BEGIN")?;
+            if insert.execute(params_from_iter(values))? > 0 {
+                self.rows += 1;
+                if self.rows.is_multiple_of(ROWS_A_COMMIT) {
+                    self.fresh.execute_batch("COMMIT; BEGIN")?;
+                }
             }
         }
     }
