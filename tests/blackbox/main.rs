@@ -1,12 +1,15 @@
 //! Runs the `weirgate` binary as a user would, against real files and servers on loopback.
 
+mod check;
 mod configs;
 #[cfg(feature = "demo")]
 mod demo;
 mod files;
 mod generated;
 mod mqtt;
+mod operating;
 mod reload;
+mod storage;
 mod support;
 mod systemd;
 mod transforms;

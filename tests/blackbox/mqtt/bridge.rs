@@ -145,7 +145,7 @@ fn time_in_the_queue_counts_against_a_messages_expiry() {
         let properties = Some(PublishProperties { message_expiry_interval: Some(seconds), ..Default::default() });
         writer.send(Publish { properties, ..message("s", payload) });
     }
-    wait_until_queued(&agent, "uplink", 2);
+    agent.wait_until_queued("uplink", 2);
     std::thread::sleep(std::time::Duration::from_secs(2));
     remote.resume();
     reader.reconnect();
@@ -198,5 +198,5 @@ fn qos_0_works_in_both_directions() {
     broker.peer().publish("s", "1");
     let arrived = reader.receive();
     assert_eq!((text(&arrived.payload), arrived.qos), ("1".into(), QoS::AtMostOnce));
-    wait_until_queued(&agent, "uplink", 0);
+    agent.wait_until_queued("uplink", 0);
 }

@@ -54,7 +54,7 @@ fn the_next_address_is_tried_when_one_is_down() {
     let mut agent = sender(&texts(["1"]), &format!("url: {urls}, topic: up"));
     agent.start();
     assert_eq!(first_reader.lines(1), ["up 1"]);
-    wait_until_queued(&agent, "uplink", 0);
+    agent.wait_until_queued("uplink", 0);
     first.stop();
     agent.append("input", "2\n");
     assert_eq!(second_reader.lines(1), ["up 2"]);

@@ -53,14 +53,9 @@ fn wait_for_problem(agent: &Agent, processor: &str, words: &str) -> String {
     })
 }
 
-#[track_caller]
-fn wait_until_queued(agent: &Agent, queue: &str, records: usize) {
-    wait_until(&format!("{queue} holds {records}"), || agent.queued(queue) == records as u64);
-}
-
 /// The reasons of the dead letters, once there are that many.
 #[track_caller]
 fn dead_reasons(agent: &Agent, count: usize) -> Vec<String> {
-    wait_until_queued(agent, "dead_letters", count);
+    agent.wait_until_queued("dead_letters", count);
     agent.dead_letters().iter().map(|letter| letter["attributes"]["error"].as_str().unwrap().to_owned()).collect()
 }

@@ -18,7 +18,7 @@ fn a_link_that_dies_silently_during_a_replay_loses_nothing() {
     proxy.go_down();
     let lines: Vec<_> = (1..=12).map(|number| format!("reading {number}")).collect();
     let mut agent = sender(&lines, &format!("url: '{}', topic: up, keep_alive: 1s", proxy.url()));
-    wait_until_queued(agent.start(), "uplink", 12);
+    agent.start().wait_until_queued("uplink", 12);
     proxy.mute_at("reading 3");
     proxy.restore();
     wait_until("the silence is noticed", || proxy.is_mute() && agent.log().contains("has not answered"));
@@ -27,7 +27,7 @@ fn a_link_that_dies_silently_during_a_replay_loses_nothing() {
     proxy.restore();
     agent.start();
     assert_eq!(reader.distinct(12), lines);
-    wait_until_queued(&agent, "uplink", 0);
+    agent.wait_until_queued("uplink", 0);
 }
 
 #[test]
@@ -49,7 +49,7 @@ fn a_record_is_released_only_by_its_own_puback() {
 fn a_backlog_is_sent_a_whole_window_at_a_time_and_its_age_is_reported() {
     let mock = MockBroker::new();
     let mut agent = sender(&numbers(100_000), &format!("url: '{}', topic: up", mock.url()));
-    wait_until_queued(agent.start(), "uplink", 100_000);
+    agent.start().wait_until_queued("uplink", 100_000);
     let queues = agent.status()["queues"].clone();
     let queue = queues.as_array().unwrap().iter().find(|queue| queue["name"] == "uplink").unwrap();
     assert!(queue["oldest"].is_string(), "{queue}");
@@ -178,7 +178,7 @@ fn sigterm_stops_an_agent_whose_upstream_never_answers() {
     for answers_connect in [false, true] {
         let mock = MockBroker::new();
         let mut agent = sender(&numbers(5), &format!("url: '{}', topic: up, keep_alive: 1h", mock.url()));
-        wait_until_queued(agent.start(), "uplink", 5);
+        agent.start().wait_until_queued("uplink", 5);
         let mut upstream = if answers_connect { mock.welcome(false, &[]) } else { mock.accept() };
         if answers_connect {
             upstream.next_publish();

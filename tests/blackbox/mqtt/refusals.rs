@@ -25,7 +25,7 @@ fn records_that_make_the_broker_hang_up_become_dead_letters() {
             mock.serve(&[], |publish| if publish.payload.len() > 1 { Verdict::HangUp } else { Verdict::Accept });
         let (good, bad): (Vec<_>, Vec<_>) = lines.into_iter().partition(|line| line.len() == 1);
         assert!(dead_reasons(agent.start(), bad.len()).iter().all(|reason| reason.contains("hangs up")));
-        wait_until_queued(&agent, "uplink", 0);
+        agent.wait_until_queued("uplink", 0);
         assert_eq!(distinct(accepted.payloads()), good);
     }
 }
@@ -102,7 +102,7 @@ fn a_wrong_topic_keeps_the_backlog_and_the_log_names_it() {
 
     let before = hang_ups.load(SeqCst);
     agent.write("flow.yaml", agent.read("flow.yaml").replace("sensors/t", RIGHT));
-    wait_until_queued(agent.start(), "uplink", 0);
+    agent.start().wait_until_queued("uplink", 0);
     assert_eq!((accepted.payloads(), hang_ups.load(SeqCst)), (numbers(50), before));
 }
 
@@ -119,7 +119,7 @@ fn a_refusal_of_everything_keeps_the_backlog_until_it_ends() {
         wait_for_problem(agent.start(), "uplink", &format!("(0x{code:02X}); they stay in the queue"));
         assert_eq!(agent.queued("uplink"), 50);
         is_allowed.store(true, SeqCst);
-        wait_until_queued(&agent, "uplink", 0);
+        agent.wait_until_queued("uplink", 0);
         wait_until_healthy(&agent, "uplink");
         assert_eq!((accepted.payloads(), agent.queued("dead_letters")), (numbers(50), 0));
     }
@@ -138,6 +138,6 @@ fn a_topic_that_is_denied_while_others_pass_is_a_dead_letter() {
         agent.start();
         assert_eq!(reader.lines(2), ["up/open open", "up/open open"]);
         assert!(dead_reasons(&agent, 2).iter().all(|reason| reason.contains("not authorized")));
-        wait_until_queued(&agent, "uplink", 0);
+        agent.wait_until_queued("uplink", 0);
     }
 }

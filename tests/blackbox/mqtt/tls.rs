@@ -102,7 +102,7 @@ fn renewed_certificates_are_used_without_a_restart_and_half_written_ones_are_not
     install(&agent, authority.issue("device", CLIENT), "device");
     agent.start();
     assert_eq!(reader.lines(1), ["up hello"]);
-    wait_until_queued(&agent, "uplink", 0);
+    agent.wait_until_queued("uplink", 0);
 
     agent.write("device.crt", renewed.issue("device", CLIENT).read("device.crt"));
     broker.stop().resume();
@@ -110,7 +110,7 @@ fn renewed_certificates_are_used_without_a_restart_and_half_written_ones_are_not
     agent.append("input", "old pair\n");
     assert_eq!(reader.lines(1), ["up old pair"]);
     assert!(agent.log().contains("the files as last read are used instead"));
-    wait_until_queued(&agent, "uplink", 0);
+    agent.wait_until_queued("uplink", 0);
 
     let trusting_the_new =
         options.replace(authority.path("ca.crt").to_str().unwrap(), renewed.path("ca.crt").to_str().unwrap());

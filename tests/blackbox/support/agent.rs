@@ -164,6 +164,11 @@ impl Agent {
         named(&self.status()["queues"], queue)["records"].as_u64().unwrap_or_default()
     }
 
+    #[track_caller]
+    pub fn wait_until_queued(&self, queue: &str, records: usize) {
+        wait_until(&format!("{queue} holds {records}"), || self.queued(queue) == records as u64);
+    }
+
     /// Each has `id`, `time`, `attributes` (with `error` and `failed_in`) and `content`.
     #[track_caller]
     pub fn dead_letters(&self) -> Vec<Value> {

@@ -10,6 +10,8 @@ use anyhow::{Context, Result, ensure};
 use crate::ByteSize;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
+/// How many characters of a line are shown on each side of a mistake. A generated flow may be all one line.
+const SHOWN_AROUND: usize = 160;
 
 #[derive(Debug, PartialEq)]
 pub struct SourceFile {
@@ -71,11 +73,23 @@ pub struct Finding {
     pub span: Span,
     pub message: String,
     pub help: String,
+    /// Any later finding in the same place would only follow from this one.
+    is_final: bool,
 }
 
 impl Finding {
     pub fn error(span: &Span, message: impl Into<String>) -> Self {
-        Self { severity: Severity::Error, span: span.clone(), message: message.into(), help: String::new() }
+        Self {
+            severity: Severity::Error,
+            span: span.clone(),
+            message: message.into(),
+            help: String::new(),
+            is_final: false,
+        }
+    }
+
+    pub(super) fn and_no_other(self) -> Self {
+        Self { is_final: true, ..self }
     }
 
     pub fn warning(span: &Span, message: impl Into<String>) -> Self {
@@ -94,13 +108,16 @@ impl Finding {
 impl fmt::Display for Finding {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let (line, column) = self.span.line_and_column();
-        let text = self.span.file.text.lines().nth(line - 1).unwrap_or_default().replace('\t', " ");
-        let width = self.span.text().lines().next().map_or(1, |first| first.trim_end().chars().count().max(1));
+        let skipped = column.saturating_sub(SHOWN_AROUND);
+        let letters = self.span.file.text.lines().nth(line - 1).unwrap_or_default().chars().skip(skipped);
+        let text: String = letters.take(2 * SHOWN_AROUND).map(|it| if it.is_control() { ' ' } else { it }).collect();
+        let marked = self.span.text().lines().next().unwrap_or_default().trim_end();
+        let width = marked.chars().count().clamp(1, SHOWN_AROUND);
         let gutter = " ".repeat(line.to_string().len());
         writeln!(out, "{}: {}", self.label(), self.message)?;
         writeln!(out, "{gutter}--> {}:{line}:{column}", self.span.file.path.display())?;
         writeln!(out, "{line} | {text}")?;
-        writeln!(out, "{gutter} | {}{}", " ".repeat(column - 1), "^".repeat(width))?;
+        writeln!(out, "{gutter} | {}{}", " ".repeat(column - 1 - skipped), "^".repeat(width))?;
         if !self.help.is_empty() {
             writeln!(out, "{gutter} = help: {}", self.help)?;
         }
@@ -115,7 +132,8 @@ pub struct Findings(Vec<Finding>);
 impl Findings {
     pub fn push(&mut self, finding: Finding) {
         let place = |finding: &Finding| (finding.span.file.path.clone(), finding.span.bytes.start);
-        if !self.0.contains(&finding) {
+        let is_news = |known: &Finding| *known != finding && !(known.is_final && known.span == finding.span);
+        if self.0.iter().all(is_news) {
             self.0.insert(self.0.partition_point(|earlier| place(earlier) <= place(&finding)), finding);
         }
     }

@@ -135,7 +135,7 @@ impl Node {
         match &mut self.shape {
             Shape::Scalar { text, .. } if text.contains("${") => match expand(text, lookup) {
                 Ok(expanded) => *text = expanded,
-                Err((message, help)) => findings.push(Finding::error(&self.span, message).help(help)),
+                Err((message, help)) => findings.push(Finding::error(&self.span, message).help(help).and_no_other()),
             },
             Shape::Scalar { .. } => {}
             Shape::List(items) => items.iter_mut().for_each(|item| item.expand_variables(lookup, findings)),

@@ -291,6 +291,7 @@ impl Releaser<'_> {
             return;
         }
         _ = failpoint::reach("sink.before_release");
+        tracing::debug!("{} records have their outcome", records.len());
         let (outlets, destination) = (self.harness.outlets(), self.window.destination.borrow());
         let is_success_read = !outlets.ports[Port::SUCCESS.0].1.is_empty();
         let session = &mut self.session;

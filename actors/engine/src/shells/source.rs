@@ -67,7 +67,9 @@ impl SourceShell {
         let progress = guarded_future(source.read(&mut self.session)).await?;
         // A held source stays open, so that its sender keeps what comes meanwhile.
         harness.until_let_go().await;
-        harness.root.emit(&harness.outlets(), &harness.key, self.session.commit()?, None);
+        let effects = self.session.commit()?;
+        tracing::debug!("took in {} records", effects.made.0);
+        harness.root.emit(&harness.outlets(), &harness.key, effects, None);
         Ok(progress)
     }
 }

@@ -1,0 +1,146 @@
+//! Failures at the named points before and after each durable step.
+
+use std::os::unix::process::ExitStatusExt;
+
+use super::*;
+use crate::support::{MockBroker, PATIENCE, Packet, Packets, Publish, message, wait_until};
+
+/// Runs the agent until it dies at the `nth` time that it reaches `point`.
+#[track_caller]
+fn crash_at(agent: &mut Agent, point: &str, nth: u32) {
+    let status = agent.start_with(&[("WEIRGATE_FAILPOINT", &format!("{point}:{nth}:crash"))]).wait();
+    assert_eq!(status.signal(), Some(9), "it did not reach {point} {nth} times");
+}
+
+#[test]
+fn a_crash_around_a_commit_neither_skips_a_line_nor_reads_one_twice() {
+    let lines = noise(60_000, 4);
+    for point in ["append.before_commit", "append.after_commit", "root.after_ack"] {
+        let mut agent = agent_with_input(&held_flow("", ""), &lines);
+        crash_at(&mut agent, point, 1);
+        crash_at(&mut agent, point, 2);
+        assert_same(&drain(&mut agent), &lines);
+    }
+}
+
+#[test]
+fn a_crash_around_a_release_or_a_delete_loses_nothing_and_keeps_the_order() {
+    let lines = noise(20_000, 60);
+    let points = ["release.before_commit", "release.after_commit", "delete.before_commit", "delete.after_commit"];
+    for point in points.into_iter().chain(["sink.before_release"]) {
+        let mut agent = agent_with_backlog(&lines);
+        agent.write("agent.yaml", "storage: { archive: 64 KiB }");
+        agent.write("flow.yaml", draining_flow("", ""));
+        crash_at(&mut agent, point, 1);
+        assert_same(&without_repeats(drain(&mut agent)), &lines);
+    }
+}
+
+#[test]
+fn a_record_that_is_sent_again_keeps_its_id() {
+    let mut agent = agent_with_backlog(&noise(1, 4));
+    agent.write("flow.yaml", draining_flow("", "").replace("path: output", "path: 'sent/{{ attr.id }}'"));
+    crash_at(&mut agent, "sink.before_release", 1);
+    let files: Vec<_> = fs::read_dir(agent.run_job().path("sent")).unwrap().flatten().collect();
+    assert_eq!(files.len(), 1);
+    assert_eq!(fs::read_to_string(files[0].path()).unwrap().lines().count(), 2);
+}
+
+#[test]
+fn a_crash_around_a_content_file_leaves_the_record_whole_and_no_stray_file() {
+    let content = noise(3000, 1000).join("\n");
+    for point in ["content.before_sync", "content.after_sync", "append.before_commit", "append.after_commit"] {
+        let mut agent = Agent::new(&draining_flow("format: whole, complete_after: 0s", "format: whole"));
+        agent.write("agent.yaml", "storage: { archive: 0 B }");
+        agent.write("input", &content);
+        crash_at(&mut agent, point, 1);
+        assert!(agent.run_job().read("output") == content, "after a crash at {point}");
+        assert_eq!(disk_usage(&agent.path("data/content")), 0, "after a crash at {point}");
+    }
+}
+
+#[test]
+fn a_crash_in_a_huge_split_leaves_none_of_its_parts_behind() {
+    let lines = noise(12_000, 1000);
+    let flow = "processors:
+      source: {type: file_in, paths: [input], follow: false, format: whole, complete_after: 0s}
+      parts: {type: split, from: source, format: lines}
+      out: {type: file_out, from: parts, path: output}";
+    let mut agent = agent_with_input(flow, &lines);
+    crash_at(&mut agent, "spill.after_write", 2);
+    assert_eq!((agent.queued("out"), agent.read("output").as_str()), (0, ""));
+    assert_same(&agent.run_job().lines("output"), &lines);
+}
+
+#[test]
+fn state_commits_together_with_the_records_that_changed_it() {
+    let lines: Vec<_> = (0..30_000).map(|number| (number / 2).to_string()).collect();
+    let flow = "processors:
+      source: {type: file_in, paths: [input], follow: false}
+      once: {type: dedupe, from: source, key: this}
+      out: {type: file_out, from: once, path: output}";
+    for point in ["append.before_commit", "append.after_commit", "release.before_commit", "release.after_commit"] {
+        let mut agent = agent_with_input(flow, &lines);
+        crash_at(&mut agent, point, 2);
+        assert_same(&without_repeats(agent.run_job().lines("output")), &without_repeats(lines.clone()));
+    }
+}
+
+#[test]
+fn a_write_that_fails_is_tried_again_and_takes_effect_once() {
+    let lines = noise(30_000, 60);
+    let points = ["append.before_commit", "append.after_commit", "release.before_commit", "release.after_commit"];
+    for point in points.into_iter().chain(["content.before_sync", "content.after_sync"]) {
+        for failure in ["error", "full"] {
+            let mut agent = agent_with_input(&draining_flow("", ""), &lines);
+            agent.write("agent.yaml", "storage: { max_size: 8 MiB }");
+            let status = agent.start_with(&[("WEIRGATE_FAILPOINT", &format!("{point}:1:{failure}"))]).wait();
+            assert_eq!(status.code(), Some(0));
+            assert!(agent.log().contains("cannot store records"), "{point} was not reached");
+            assert_same(&agent.lines("output"), &lines);
+        }
+    }
+}
+
+/// Starts an agent with a fail point, and sends it one message.
+fn offer_one_message(failpoint: &str) -> (Agent, Packets) {
+    let sender = MockBroker::new();
+    let source = format!("type: mqtt_in, url: '{}', topics: [s]", sender.url());
+    let mut agent = Agent::new(&held_flow("", "").replace("type: file_in, paths: [input]", &source));
+    agent.start_with(&[("WEIRGATE_FAILPOINT", failpoint)]);
+    let mut packets = sender.welcome(false, &[]);
+    let grant = packets.suback(1);
+    packets.send_bytes(&grant);
+    packets.send(Packet::Publish(Publish { pkid: 1, ..message("s", "reading") }));
+    (agent, packets)
+}
+
+#[test]
+fn the_sender_is_not_acknowledged_before_the_commit_is_done() {
+    for (point, stored) in [("append.before_commit", 0), ("append.after_commit", 1)] {
+        let (mut agent, mut packets) = offer_one_message(&format!("{point}:1:crash"));
+        agent.wait();
+        let mut heard = std::iter::from_fn(|| packets.next_within(PATIENCE).ok());
+        assert!(heard.all(|packet| matches!(packet, Packet::PingReq(_))));
+        assert_eq!(agent.queued("out"), stored);
+    }
+}
+
+#[test]
+fn a_failed_commit_is_acknowledged_only_once_it_has_succeeded() {
+    let (mut agent, mut packets) = offer_one_message("append.before_commit:1:error");
+    assert!(matches!(packets.next_but_pings(), Packet::PubAck(_)));
+    wait_until("the log says so", || agent.log().contains("storage works again"));
+    assert_eq!(agent.kill().queued("out"), 1);
+}
+
+#[test]
+fn a_crash_while_a_damaged_database_is_replaced_loses_no_more() {
+    let lines = noise(4000, 60);
+    for point in ["salvage.before_move", "salvage.after_move"] {
+        let mut agent = damage::agent_with_rows(&lines);
+        damage::truncate(&agent);
+        crash_at(&mut agent, point, 1);
+        damage::assert_most_survive(&drain(&mut agent), &lines);
+    }
+}
