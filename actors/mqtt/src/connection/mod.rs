@@ -8,9 +8,9 @@ use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
-use tokio_rustls::rustls::pki_types::ServerName;
 use weirgate_core::settings::{Objections, Resource, Scope, parse_text};
 use weirgate_core::{Device, FilePath, Period, Secret};
+use weirgate_net::tls::Tls;
 
 use crate::{stable_hash, topic};
 
@@ -60,23 +60,6 @@ fn default_window() -> NonZeroU16 {
     const { NonZeroU16::new(1024).unwrap() }
 }
 
-/// Files in PEM format. They are read again at each connect.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Tls {
-    /// The authorities to trust, instead of the system's.
-    pub ca: Option<FilePath>,
-    /// The client's certificate, followed by any intermediate ones.
-    pub cert: Option<FilePath>,
-    /// The client's private key: PKCS#8, PKCS#1 or SEC1, not encrypted.
-    pub key: Option<FilePath>,
-    /// The name that the broker's certificate must bear, if not the host in `url`.
-    pub server_name: Option<String>,
-    /// Protocol names to offer, which some services need on port 443.
-    #[serde(default)]
-    pub alpn: Vec<String>,
-}
-
 /// A last will.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -122,24 +105,16 @@ impl Connection {
 
     /// Finds what no single key shows. `under` is the key that holds these settings.
     pub fn check(&self, under: &str, objections: &mut Objections) {
+        if let Some(tls) = &self.tls {
+            tls.check(&format!("{under}.tls"), objections);
+        }
         let mut error =
             |key: &str, message: &str, help: &str| objections.error(&format!("{under}.{key}"), message, help);
         if self.url.is_empty() {
             error("url", "there is no address", "write one like mqtt://127.0.0.1:1883");
         }
-        if let Some(tls) = &self.tls {
-            if !self.url.iter().all(|address| address.tls) {
-                error("url", "`tls` is set, but an mqtt:// address is not encrypted", "write mqtts://");
-            }
-            if tls.cert.is_some() != tls.key.is_some() {
-                error("tls", "a client certificate needs both `cert` and `key`", "one file may serve as both");
-            }
-            if tls.server_name.as_deref().is_some_and(|name| ServerName::try_from(name).is_err()) {
-                error("tls.server_name", "this is no host name or IP address", "write the name in the certificate");
-            }
-            if tls.alpn.iter().any(|name| !(1..=255).contains(&name.len())) {
-                error("tls.alpn", "a protocol name must have 1 to 255 bytes", "write one like mqtt");
-            }
+        if self.tls.is_some() && !self.url.iter().all(|address| address.tls) {
+            error("url", "`tls` is set, but an mqtt:// address is not encrypted", "write mqtts://");
         }
         if self.password.is_some() && self.password_file.is_some() {
             error("password_file", "there are two passwords", "keep either `password` or `password_file`");

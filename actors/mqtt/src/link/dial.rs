@@ -9,9 +9,10 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::ClientConfig;
 use tokio_rustls::rustls::pki_types::ServerName;
 use weirgate_core::Period;
+use weirgate_net::{read_credential, tls};
 
 use super::Shared;
-use crate::{Address, Connection, tls, topic};
+use crate::{Address, Connection, topic};
 
 /// The kernel keeps little more than this unsent, so that a slow link shows as slow writes and not as silence.
 const UNSENT_BYTES: u32 = 64 << 10;
@@ -52,7 +53,7 @@ impl Dialer {
         let name = ServerName::try_from(settings.server_name.unwrap_or_else(|| address.host.clone()))?;
         let secured = TlsConnector::from(config.clone()).connect(name, socket).await.map_err(|error| {
             anyhow!(
-                tls::explain(&error)
+                tls::explain(&error, "broker", "mqtt://")
                     .unwrap_or_else(|| format!("the TLS handshake failed ({error}); is this a TLS port?"))
             )
         })?;
@@ -63,7 +64,7 @@ impl Dialer {
 fn password(settings: &Connection) -> Result<String> {
     let password = match (&settings.password, &settings.password_file) {
         (Some(password), _) => password.expose().to_owned(),
-        (None, Some(path)) => crate::read_credential(path)?.trim_end_matches(['\r', '\n']).to_owned(),
+        (None, Some(path)) => read_credential(path)?.trim_end_matches(['\r', '\n']).to_owned(),
         (None, None) => String::new(),
     };
     ensure!(password.len() <= topic::MAX_TEXT, "the password has more than the 65,535 bytes that MQTT allows");

@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Sleep, sleep, timeout};
+use weirgate_net::{backoff, tls};
 
 use super::client::{Client, Farewell};
 use super::dial::{Dialer, Socket};
 use super::outbox::WRITE_BYTES;
 use super::{Loss, Reason, Shared};
-use crate::{Address, tls};
+use crate::Address;
 
 const READ_BYTES: usize = 128 << 10;
-const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 /// A connection that lasts this long was a good one.
 const STEADY: Duration = Duration::from_secs(10);
 const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
@@ -52,11 +52,6 @@ pub async fn run(link: Rc<Shared>, rivals: Vec<Rc<Shared>>) {
         unless_ended(&link, sleep(backoff(driver.failures, link.settings.max_backoff.0))).await;
         driver.failures += 1;
     }
-}
-
-/// Between a half and the whole of a delay that doubles, so that a fleet does not return in step.
-pub(crate) fn backoff(failures: u32, longest: Duration) -> Duration {
-    (FIRST_BACKOFF * (1 << failures.min(24))).min(longest.max(FIRST_BACKOFF)).mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
 async fn unless_ended<T>(link: &Shared, work: impl Future<Output = T>) -> Option<T> {
@@ -115,7 +110,7 @@ impl Driver<'_> {
             matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
         });
         let hung_up = is_closed || reason.as_ref().is_some_and(|reason| !reason.is_passing());
-        let cause = match io_error.and_then(tls::explain) {
+        let cause = match io_error.and_then(|error| tls::explain(error, "broker", "mqtt://")) {
             Some(explanation) => explanation,
             None if is_closed => "the broker closed the connection".into(),
             None => format!("{error:#}"),

@@ -26,9 +26,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail};
 use tokio::sync::Notify;
 use weirgate_core::{Device, Monitor, Text};
+pub(crate) use weirgate_net::backoff;
 
 use self::client::Client;
-pub(crate) use self::driver::backoff;
 pub use self::inbox::{Interest, Message, Retained};
 pub use self::outbox::{Answer, Loss, Payload, Publication, Sender, Wire};
 pub use self::subscriptions::{Held, Terms};
