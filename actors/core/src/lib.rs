@@ -14,6 +14,7 @@ pub mod record;
 pub mod registry;
 pub mod session;
 pub mod settings;
+pub mod stored;
 pub mod testing;
 pub mod value;
 
@@ -25,6 +26,6 @@ pub use parcel::{Outcome, Parcel};
 pub use processor::{Context, Device, Progress, Sink, Source, Transform};
 pub use record::{Record, RecordId};
 pub use registry::Registry;
-pub use session::{Piece, Port, Session};
+pub use session::{Moment, Piece, Port, Session};
 pub use settings::{ByteSize, FilePath, Period, Secret, Settings};
 pub use value::{Map, Text, Value};

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::{Clock, Importer, Map, Monitor, Parcel, Session, Settings, Text};
+use crate::{Clock, Importer, Map, Moment, Monitor, Parcel, Record, Session, Settings, Text};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Progress {
@@ -50,6 +50,24 @@ pub trait Transform: Sized + 'static {
     /// Gets every record of the session and gives each an outcome. A bad record is [failed](Session::fail).
     /// After an error or a panic the batch is redone a record at a time, and the guilty one fails.
     fn process(&mut self, session: &mut Session) -> Result<()>;
+
+    /// Says how many of the records that wait in a stateful transform's queue `process` is to get now. With 0 they
+    /// stay there until it is [due](Self::due). It may wait for outside work, and is dropped when the agent stops.
+    /// An error is an outage: no record fails, and the transform is opened again after a pause.
+    fn admit(&mut self, waiting: &[Record], _session: &mut Session) -> impl Future<Output = Result<usize>> {
+        async { Ok(waiting.len()) }
+    }
+
+    /// When a stateful transform next has something to do. A timer is durable if this follows from the state.
+    fn due(&self) -> Option<Moment> {
+        None
+    }
+
+    /// Does what is due. It is called only while no record waits, so `process` must first do what fell due before
+    /// the [moment](Session::moment_of) of each record.
+    fn wake(&mut self, _session: &mut Session) -> Result<()> {
+        Ok(())
+    }
 
     /// Emits what a stateful transform still holds when its input has ended.
     fn flush(&mut self, _session: &mut Session) -> Result<()> {

@@ -28,9 +28,14 @@ pub struct RecordId {
 
 impl RecordId {
     pub fn fresh() -> Self {
-        static EPOCH: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
         static COUNTER: AtomicU64 = AtomicU64::new(1);
-        Self { epoch: *EPOCH, counter: COUNTER.fetch_add(1, Ordering::Relaxed) }
+        Self { epoch: Self::epoch(), counter: COUNTER.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    /// That of this run.
+    pub fn epoch() -> u64 {
+        static EPOCH: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
+        *EPOCH
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use schemars::{Schema, SchemaGenerator};
 
 use crate::settings::{self, Description, Findings, Node};
-use crate::{Context, Parcel, Progress, Session, Settings, Sink, Source, Text, Transform};
+use crate::{Context, Moment, Parcel, Progress, Record, Session, Settings, Sink, Source, Text, Transform};
 
 type LocalFuture<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
 
@@ -28,12 +28,27 @@ impl<T: Source> AnySource for T {
 
 pub trait AnyTransform {
     fn process(&mut self, session: &mut Session) -> Result<()>;
+    fn admit<'a>(&'a mut self, waiting: &'a [Record], session: &'a mut Session) -> LocalFuture<'a, Result<usize>>;
+    fn due(&self) -> Option<Moment>;
+    fn wake(&mut self, session: &mut Session) -> Result<()>;
     fn flush(&mut self, session: &mut Session) -> Result<()>;
 }
 
 impl<T: Transform> AnyTransform for T {
     fn process(&mut self, session: &mut Session) -> Result<()> {
         Transform::process(self, session)
+    }
+
+    fn admit<'a>(&'a mut self, waiting: &'a [Record], session: &'a mut Session) -> LocalFuture<'a, Result<usize>> {
+        Box::pin(Transform::admit(self, waiting, session))
+    }
+
+    fn due(&self) -> Option<Moment> {
+        Transform::due(self)
+    }
+
+    fn wake(&mut self, session: &mut Session) -> Result<()> {
+        Transform::wake(self, session)
     }
 
     fn flush(&mut self, session: &mut Session) -> Result<()> {

@@ -2,11 +2,12 @@
 
 use std::io::{self, Read};
 use std::rc::Rc;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 
+use crate::clock::VirtualTime;
 use crate::content::ContentStore;
 use crate::event::Event;
 use crate::parcel::{Round, Slip};
@@ -107,19 +108,18 @@ impl Emitted {
 pub struct Bench<S> {
     pub settings: Arc<S>,
     pub session: Session,
-    now: Arc<Mutex<Timestamp>>,
+    pub time: VirtualTime,
 }
 
 impl<S: Settings> Bench<S> {
     pub fn new(yaml: &str) -> Self {
-        let (settings, now) = (settings::<S>(yaml), Arc::new(Mutex::new(START)));
-        let shared = now.clone();
-        let context = context(Clock::new(move || *shared.lock().expect("the clock is never poisoned")));
-        Self { session: Session::new(context, &settings.describe().ports, State::default()), settings, now }
+        let (settings, time) = (settings::<S>(yaml), VirtualTime::starting_at(START));
+        let session = Session::new(context(time.clock()), &settings.describe().ports, State::default());
+        Self { session, settings, time }
     }
 
     pub fn advance(&self, by: Duration) {
-        *self.now.lock().expect("the clock is never poisoned") += by;
+        self.time.advance(by);
     }
 
     /// Opens a new transform and gives it one batch.

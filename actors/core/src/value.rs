@@ -47,6 +47,11 @@ impl Value {
         }
     }
 
+    /// The float with the same shortest digits, so that 21.6 does not become 21.600000381469727.
+    pub fn from_f32(number: f32) -> Self {
+        Self::Float(zmij::Buffer::new().format(number).parse().unwrap_or(number.into()))
+    }
+
     pub fn as_str(&self) -> Option<&str> {
         match self {
             Self::Text(text) => Some(text),

@@ -15,4 +15,4 @@ mod wiring;
 pub use controller::{Engine, FlowStatus, ProcessorStatus, RETRY_SUFFIX, forget_state};
 pub use plan::Plan;
 pub use probe::{Caught, Tap};
-pub use rehearsal::Rehearsal;
+pub use rehearsal::{Reached, Rehearsal};

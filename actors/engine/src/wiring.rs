@@ -108,24 +108,17 @@ impl Step {
                 self.append(queue, records);
             }
             Inlet::Transform { instances, options } => match (route, &options.group_by) {
-                (Route::Direct(chosen), _) => self.hop(&instances[chosen % instances.len()], records, false),
+                (Route::Direct(chosen), _) => self.hop(&instances[chosen % instances.len()], records),
                 (_, Some(key)) if instances.len() > 1 => {
                     let mut groups = vec![Vec::new(); instances.len()];
                     // Records that have no key are one group.
                     let group = |record: &Record| key.key(record).unwrap_or_default() as usize % instances.len();
                     records.into_iter().for_each(|record| groups[group(&record)].push(record));
                     let filled = instances.iter().zip(groups).filter(|(_, group)| !group.is_empty());
-                    filled.for_each(|(instance, group)| self.hop(instance, group, false));
+                    filled.for_each(|(instance, group)| self.hop(instance, group));
                 }
-                _ => self.hop(&instances[self.anchor.tree as usize % instances.len()], records, false),
+                _ => self.hop(&instances[self.anchor.tree as usize % instances.len()], records),
             },
-        }
-    }
-
-    /// Tells a transform that its input has ended, so that it flushes.
-    pub fn end_stream(&mut self, inlet: &Inlet) {
-        if let Inlet::Transform { instances, .. } = inlet {
-            instances.iter().for_each(|instance| self.hop(instance, Vec::new(), true));
         }
     }
 
@@ -141,10 +134,10 @@ impl Step {
         self.commit.append(queue, records, bytes);
     }
 
-    fn hop(&mut self, shell: &Addr<TransformShell>, records: Vec<Record>, end_of_stream: bool) {
+    fn hop(&mut self, shell: &Addr<TransformShell>, records: Vec<Record>) {
         let edge = new_edge();
         self.edges ^= edge;
-        self.hops.push((shell.clone(), Hop { anchor: self.anchor.clone(), edge, records, end_of_stream }));
+        self.hops.push((shell.clone(), Hop { anchor: self.anchor.clone(), edge, records }));
     }
 }
 

@@ -6,11 +6,12 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use weirgate_core::clock::from_micros;
 use weirgate_core::content::Claim;
 use weirgate_core::event::{Event, EventKind, IdRuns};
-use weirgate_core::{Content, Map, Record, RecordId, Timestamp, Value};
+use weirgate_core::stored::{ReadMap, ReadValue, Writing, as_bytes, into_map};
+use weirgate_core::{Content, Map, Record, RecordId};
 
 pub const VERSION: u8 = 1;
 const PLAIN: u8 = 0;
@@ -92,22 +93,6 @@ enum StoredContent<'a, V> {
     File { id: u64, size: u64 },
 }
 
-/// Written with borrowed lists and maps, and read with owned ones.
-#[derive(Serialize, Deserialize)]
-enum StoredValue<'a, L, M> {
-    Null,
-    Bool(bool),
-    Int(i64),
-    UInt(u64),
-    Float(f64),
-    Decimal(&'a str),
-    Time(i64, i32),
-    Text(&'a str),
-    Bytes(#[serde(serialize_with = "as_bytes")] &'a [u8]),
-    List(L),
-    Map(M),
-}
-
 #[derive(Serialize, Deserialize)]
 struct StoredEvent<'a> {
     kind: u8,
@@ -117,70 +102,6 @@ struct StoredEvent<'a> {
     detail: &'a str,
     ids: StoredIds,
     parents: StoredIds,
-}
-
-fn as_bytes<S: Serializer>(bytes: &&[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(bytes)
-}
-
-struct Writing<'a, T: ?Sized>(&'a T);
-
-impl Serialize for Writing<'_, Value> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let stored = match self.0 {
-            Value::Null => StoredValue::Null,
-            Value::Bool(truth) => StoredValue::Bool(*truth),
-            Value::Int(number) => StoredValue::Int(*number),
-            Value::UInt(number) => StoredValue::UInt(*number),
-            Value::Float(number) => StoredValue::Float(*number),
-            Value::Decimal(digits) => StoredValue::Decimal(digits),
-            Value::Time(time) => StoredValue::Time(time.as_second(), time.subsec_nanosecond()),
-            Value::Text(text) => StoredValue::Text(text),
-            Value::Bytes(bytes) => StoredValue::Bytes(bytes),
-            Value::List(items) => StoredValue::List(Writing(items.as_slice())),
-            Value::Map(map) => StoredValue::Map(Writing(map)),
-        };
-        stored.serialize(serializer)
-    }
-}
-
-impl Serialize for Writing<'_, [Value]> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.iter().map(Writing))
-    }
-}
-
-impl Serialize for Writing<'_, Map> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.entries().iter().map(|(key, value)| (key.as_str(), Writing(value))))
-    }
-}
-
-type ReadMap<'a> = Vec<(&'a str, ReadValue<'a>)>;
-
-#[derive(Deserialize)]
-struct ReadValue<'a>(#[serde(borrow)] StoredValue<'a, Vec<ReadValue<'a>>, ReadMap<'a>>);
-
-impl ReadValue<'_> {
-    fn into_value(self, payload: &Bytes) -> Value {
-        match self.0 {
-            StoredValue::Null => Value::Null,
-            StoredValue::Bool(truth) => Value::Bool(truth),
-            StoredValue::Int(number) => Value::Int(number),
-            StoredValue::UInt(number) => Value::UInt(number),
-            StoredValue::Float(number) => Value::Float(number),
-            StoredValue::Decimal(digits) => Value::Decimal(digits.into()),
-            StoredValue::Time(second, nanos) => Value::Time(Timestamp::new(second, nanos).unwrap_or_default()),
-            StoredValue::Text(text) => text.into(),
-            StoredValue::Bytes(bytes) => payload.slice_ref(bytes).into(),
-            StoredValue::List(items) => Vec::from_iter(items.into_iter().map(|item| item.into_value(payload))).into(),
-            StoredValue::Map(entries) => into_map(entries, payload).into(),
-        }
-    }
-}
-
-fn into_map(entries: ReadMap, payload: &Bytes) -> Map {
-    Map::from_distinct(entries.into_iter().map(|(key, value)| (key.into(), value.into_value(payload))).collect())
 }
 
 fn store_ids(ids: &IdRuns) -> StoredIds {
@@ -243,7 +164,7 @@ pub fn encode_records(records: &[Record]) -> Row {
 /// `claim` gives a share in the stored file with this id and size.
 pub fn decode_records(payload: &Bytes, claim: impl Fn(u64, u64) -> Claim) -> Result<Vec<Record>> {
     let batch: Batch<ReadMap, StoredContent<ReadValue>> = postcard::from_bytes(payload)?;
-    let sets: Vec<_> = batch.attribute_sets.into_iter().map(|set| into_map(set, payload)).collect();
+    let sets: Vec<_> = batch.attribute_sets.into_iter().map(|set| into_map(set, Some(payload))).collect();
     let (ids, mut latest) = (read_ids(batch.ids), 0_i64);
     let times = batch.times.into_iter().flat_map(|(step, length)| {
         latest = latest.wrapping_add(step);
@@ -254,7 +175,7 @@ pub fn decode_records(payload: &Bytes, claim: impl Fn(u64, u64) -> Claim) -> Res
         let attributes = sets.get(set as usize).context("a record names attributes that are not there")?.clone();
         let content = match content {
             StoredContent::Bytes(bytes) => payload.slice_ref(bytes).into(),
-            StoredContent::Value(value) => value.into_value(payload).into(),
+            StoredContent::Value(value) => value.into_value(Some(payload)).into(),
             StoredContent::File { id, size } => Content::File(claim(id, size)),
         };
         records.push(Record { id, time, attributes, content });

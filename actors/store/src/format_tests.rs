@@ -3,6 +3,8 @@ use std::sync::Arc;
 
 use weirgate_core::content::StoredFile;
 
+use weirgate_core::Value;
+
 use super::*;
 
 #[derive(Debug)]

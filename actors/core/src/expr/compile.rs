@@ -6,6 +6,7 @@ use minijinja::machinery::ast::{BinOpKind, CallArg, CompareOpKind, Expr, UnaryOp
 
 use super::FieldUse;
 use super::eval::{Arithmetic, Comparison, Term};
+use super::helpers::{self, Helper};
 use super::library::{self, Call};
 use crate::settings::{Scope, suggest};
 use crate::{Map, Text, Value};
@@ -109,6 +110,9 @@ impl Compiler {
                         term
                     }
                     (name, arguments) => {
+                        if let Some(helper) = helpers::find(name) {
+                            return self.helper(helper, subject, arguments);
+                        }
                         library::check_filter(name)?;
                         // Left to minijinja, null would become 0 or "none".
                         let takes_null = matches!(name, "tojson" | "bool");
@@ -178,6 +182,19 @@ impl Compiler {
             BinOpKind::Rem => library("%", left, right)?,
             BinOpKind::Pow => library("**", left, right)?,
         })
+    }
+
+    fn helper(&mut self, helper: &'static Helper, subject: &Expr, arguments: &[CallArg]) -> Compiled {
+        let misuse = || format!("these are not the arguments of `{}`\nwrite `{}`", helper.name(), helper.usage);
+        if !helper.arguments.contains(&arguments.len()) {
+            return Err(misuse());
+        }
+        let (subject, mut terms) = (self.boxed(subject)?, Vec::new());
+        for argument in arguments {
+            let CallArg::Pos(tree) = argument else { return Err(misuse()) };
+            terms.push(self.term(tree)?);
+        }
+        Ok(Term::Helper(helper, subject, terms))
     }
 
     /// Hands a filter, test or function to minijinja, with its evaluated arguments named `a0`, `a1` and so on.

@@ -1,12 +1,14 @@
 //! Works out a term for one record, borrowing from the record wherever it can.
 
 use std::borrow::Cow::{self, Borrowed, Owned};
+use std::cell::Cell;
 use std::cmp::Ordering;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::FieldUse;
+use super::helpers::Helper;
 use super::library::Call;
 use crate::{Content, Map, Record, Text, Value, json};
 
@@ -37,6 +39,8 @@ pub enum Term {
     List(Vec<Term>),
     Map(Vec<(Term, Term)>),
     Library(Call, Vec<Term>),
+    /// One of our own filters, its subject and its arguments.
+    Helper(&'static Helper, Box<Term>, Vec<Term>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,11 +66,13 @@ pub enum Arithmetic {
 pub struct Frame<'a> {
     pub record: &'a Record,
     pub locals: Vec<Value>,
+    /// A comparison was false for want of a value.
+    pub lacked_a_value: Cell<bool>,
 }
 
 impl<'a> Frame<'a> {
     pub fn of(record: &'a Record) -> Self {
-        Self { record, locals: Vec::new() }
+        Self { record, locals: Vec::new(), lacked_a_value: Cell::new(false) }
     }
 }
 
@@ -137,6 +143,7 @@ impl Term {
             Self::Compare(first, rest) => match compare_chain(first, rest, frame) {
                 Err(Problem::Missing(field)) => {
                     field.inspect(|field| _ = field.misses.fetch_add(1, Relaxed));
+                    frame.lacked_a_value.set(true);
                     Owned(false.into())
                 }
                 verdict => Owned(verdict?.into()),
@@ -155,6 +162,10 @@ impl Term {
                 };
                 Owned(entries.iter().map(entry).collect::<Evaluated<Map>>()?.into())
             }
+            Self::Helper(helper, subject, arguments) => match &*subject.eval(frame)? {
+                Value::Null => Owned(Value::Null),
+                subject => Owned((helper.apply)(subject, &eval_all(arguments, frame)?)?),
+            },
             Self::Library(call, arguments) => Owned(call.apply(&eval_all(arguments, frame)?)?),
         })
     }
@@ -201,9 +212,14 @@ fn part<'a>(parent: &'a Value, key: &Value) -> Option<&'a Value> {
 
 fn compare_chain<'a>(first: &'a Term, rest: &'a [(Comparison, Term)], frame: &Frame<'a>) -> Evaluated<'a, bool> {
     let mut left = first.eval(frame)?;
-    for (how, right) in rest {
-        let right = right.eval(frame)?;
+    let is_null_test =
+        |one: &Term, other: &Term| [one, other].iter().any(|it| matches!(it, Term::Constant(Value::Null)));
+    for (how, right_term) in rest {
+        let right = right_term.eval(frame)?;
         if !how.holds(&left, &right)? {
+            if matches!(*left, Value::Null) != matches!(*right, Value::Null) && !is_null_test(first, right_term) {
+                frame.lacked_a_value.set(true);
+            }
             return Ok(false);
         }
         left = right;

@@ -2,17 +2,17 @@
 
 use std::sync::{Arc, LazyLock};
 
-use jiff::tz::TimeZone;
 use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, UndefinedBehavior, Value as Jinja};
 
+use super::helpers;
 use crate::settings::suggest;
-use crate::{Map, Timestamp, Value, json};
+use crate::{Map, Value, json};
 
 /// Only for suggestions: minijinja does not list its own.
 const FILTERS: &str = "abs batch bool capitalize default dictsort first float format groupby int items join last length \
                        lines list lower map max min reject rejectattr replace reverse round safe select selectattr sort \
-                       split strftime string sum title tojson trim unique unix_ms upper urlencode zip";
+                       split string sum title tojson trim unique upper urlencode zip";
 const TESTS: &str = "boolean defined divisibleby endingwith even float integer mapping none number odd sequence \
                      startingwith string undefined";
 /// Bounds what one call may build, such as a `range`.
@@ -31,11 +31,6 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
         Ok::<_, Error>(texts.collect::<Result<Vec<_>, _>>()?.join(between.unwrap_or_default()))
     });
     environment.add_filter("int", int);
-    environment.add_filter("unix_ms", |time: &str| parse_time(time).map(Timestamp::as_millisecond));
-    environment.add_filter("strftime", |time: &str, format: &str, zone: Option<&str>| {
-        let zone = zone.map_or(Ok(TimeZone::UTC), TimeZone::get).map_err(invalid)?;
-        jiff::fmt::strtime::format(format, &parse_time(time)?.to_zoned_datetime(zone)).map_err(invalid)
-    });
     environment
 });
 
@@ -58,13 +53,12 @@ fn ours(value: &Jinja) -> Result<Value, Error> {
     from_jinja(value).map_err(invalid)
 }
 
-fn parse_time(text: &str) -> Result<Timestamp, Error> {
-    text.parse().map_err(|_| invalid(format_args!("`{text}` is not a time like 2027-01-31T12:00:00Z")))
-}
-
 pub fn check_filter(name: &str) -> Result<(), String> {
     match ENVIRONMENT.empty_state().apply_filter(name, &[]) {
-        Err(error) if error.kind() == ErrorKind::UnknownFilter => Err(unknown("filter", name, FILTERS)),
+        Err(error) if error.kind() == ErrorKind::UnknownFilter => {
+            let ours: Vec<_> = helpers::ALL.iter().map(helpers::Helper::name).collect();
+            Err(unknown("filter", name, &format!("{FILTERS} {}", ours.join(" "))))
+        }
         _ => Ok(()),
     }
 }
@@ -80,7 +74,9 @@ pub fn check_function(name: &str) -> Result<(), String> {
     match name {
         "range" | "dict" => Ok(()),
         "now" => Err("there is no function `now`\n`attr.time` is when the record was received".into()),
-        _ if check_filter(name).is_ok() => Err(format!("`{name}` is a filter\nwrite it as `value | {name}`")),
+        _ if helpers::find(name).is_some() || check_filter(name).is_ok() => {
+            Err(format!("`{name}` is a filter\nwrite it as `value | {name}`"))
+        }
         _ => Err(unknown("function", name, "dict range")),
     }
 }

@@ -5,6 +5,7 @@
 
 mod compile;
 mod eval;
+mod helpers;
 mod library;
 mod template;
 #[cfg(test)]
@@ -17,7 +18,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use minijinja::machinery::{Token, tokenize};
 
 use self::compile::Compiler;
-use self::eval::{Frame, Term};
+use self::eval::{Frame, Problem, Term};
+pub use self::helpers::time::to_time;
 pub use self::template::{Insertion, Template};
 use crate::settings::{Scope, Shape, text_schema};
 use crate::{Record, Text, Value, json};
@@ -65,7 +67,33 @@ impl Expression {
 
     /// The error is a reason fit for a dead letter.
     pub fn eval<'a>(&'a self, record: &'a Record) -> Result<Cow<'a, Value>, String> {
-        self.term.eval(&Frame::of(record)).map_err(|problem| format!("in `{}`: {problem}", self.source))
+        self.term.eval(&Frame::of(record)).map_err(|problem| self.explain(&problem))
+    }
+
+    /// `None` where the record lacks a field that is needed, which is counted as in a comparison.
+    pub fn eval_if_present<'a>(&'a self, record: &'a Record) -> Result<Option<Cow<'a, Value>>, String> {
+        match self.term.eval(&Frame::of(record)) {
+            Err(Problem::Missing(field)) => {
+                field.inspect(|field| _ = field.misses.fetch_add(1, Relaxed));
+                Ok(None)
+            }
+            evaluated => evaluated.map(Some).map_err(|problem| self.explain(&problem)),
+        }
+    }
+
+    /// Like [`Self::is_true`], but `None` where it is false and a field was missing or null: the record does not tell.
+    pub fn verdict(&self, record: &Record) -> Result<Option<bool>, String> {
+        let frame = Frame::of(record);
+        match self.term.eval(&frame) {
+            Ok(value) if value.is_true() => Ok(Some(true)),
+            Ok(value) => Ok((!frame.lacked_a_value.get() && *value != Value::Null).then_some(false)),
+            Err(Problem::Missing(_)) => self.eval_if_present(record).map(|_| None),
+            Err(problem) => Err(self.explain(&problem)),
+        }
+    }
+
+    fn explain(&self, problem: &Problem) -> String {
+        format!("in `{}`: {problem}", self.source)
     }
 
     pub fn is_true(&self, record: &Record) -> Result<bool, String> {

@@ -8,17 +8,22 @@ mod output;
 mod state;
 #[cfg(test)]
 mod tests;
+mod timeline;
 
 use std::fmt::Display;
 use std::io::{self, BufRead, Read};
 use std::mem::take;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
 
 pub use self::output::{Chunk, Lane, Output, Piece, Route};
 pub use self::state::{MAX_STATE_BYTES, State, StateChange};
-use crate::event::EventKind;
+pub use self::timeline::Moment;
+use self::timeline::Timeline;
+use crate::clock::{CLOCK_UNSET, is_synced};
+use crate::event::{EventKind, IdRuns};
 use crate::record::{BATCH_BYTES, BATCH_RECORDS};
 use crate::{Content, Context, Map, Record, RecordId, Text, Timestamp, Value};
 
@@ -39,6 +44,7 @@ impl Port {
 pub type AfterCommit = Box<dyn FnOnce()>;
 
 /// All that a committed session hands to its shell.
+#[derive(Default)]
 pub struct Effects {
     pub output: Output,
     pub state: Vec<StateChange>,
@@ -53,6 +59,8 @@ pub struct Session {
     /// The names of its ports, by [`Port`].
     ports: Vec<Text>,
     state: State,
+    /// Only for a processor that asks for it.
+    timeline: Option<Timeline>,
     input: Vec<Record>,
     work: Work,
 }
@@ -62,6 +70,7 @@ pub struct Session {
 struct Work {
     got: usize,
     now: Option<Timestamp>,
+    moment: Option<Moment>,
     /// How many records lack an outcome, and the sum of their counters, so that one settled twice hides no other.
     open: (i64, u64),
     made: (u64, u64),
@@ -79,6 +88,28 @@ impl Session {
     /// The time of this batch: read when first asked for, so a source should ask after it has waited.
     pub fn now(&mut self) -> Timestamp {
         *self.work.now.get_or_insert_with(|| self.context.clock.now())
+    }
+
+    /// The time of this batch on the processor's own timeline, which is the one for [timers](crate::Transform::due).
+    pub fn moment(&mut self) -> Moment {
+        if let Some(moment) = self.work.moment {
+            return moment;
+        }
+        let clock = self.context.clock.clone();
+        let moment = self.timeline().look(&clock);
+        *self.work.moment.insert(moment)
+    }
+
+    /// When a record was received, so that a backlog is judged as it happened. It never goes back.
+    pub fn moment_of(&mut self, record: &Record) -> Moment {
+        let now = self.moment();
+        self.timeline().place(record.time, now)
+    }
+
+    /// When the agent started. Nothing could be received before that.
+    pub fn started(&mut self) -> Moment {
+        let started = self.context.clock.started();
+        self.timeline().at(started)
     }
 
     /// Takes the next input record.
@@ -103,6 +134,18 @@ impl Session {
     pub fn create_from(&mut self, parents: &[&Record], content: impl Into<Content>) -> Record {
         let kind = if parents.len() == 1 { EventKind::Fork } else { EventKind::Join };
         self.derive(kind, parents, content.into())
+    }
+
+    /// Makes a record from earlier ones that were acknowledged into the state.
+    pub fn create_after(&mut self, parents: &IdRuns, content: impl Into<Content>, attributes: Map) -> Record {
+        let child = Record { id: RecordId::fresh(), time: self.now(), attributes, content: content.into() };
+        let kind = match parents.0[..] {
+            [] => EventKind::Create,
+            [(_, 1)] => EventKind::Fork,
+            _ => EventKind::Join,
+        };
+        self.work.output.chunk().note_descent(&self.context.name, child.time, kind, parents.iter(), child.id);
+        self.hold(child)
     }
 
     /// Makes a copy with an id of its own. The content is shared, not copied.
@@ -232,7 +275,7 @@ impl Session {
 impl Session {
     pub fn new(context: Context, own_ports: &[Text], state: State) -> Self {
         let ports = std::iter::once("failure".into()).chain(own_ports.iter().cloned()).collect();
-        Self { context, ports, state, input: Vec::new(), work: Work::default() }
+        Self { context, ports, state, timeline: None, input: Vec::new(), work: Work::default() }
     }
 
     pub fn begin(&mut self, input: Vec<Record>) {
@@ -257,6 +300,9 @@ impl Session {
         if self.work.got < self.input.len() || self.work.open != (0, 0) {
             bail!("the processor did not give each record exactly one outcome");
         }
+        if let Some(timeline) = self.timeline.as_ref().filter(|_| self.state.has_changed()) {
+            self.state.change(timeline::KEY, Some(timeline.store(&self.context.clock).into()));
+        }
         let state = self.state.commit()?;
         let work = take(&mut self.work);
         self.input.clear();
@@ -268,10 +314,30 @@ impl Session {
     pub fn rollback(&mut self) -> Vec<Record> {
         self.work = Work::default();
         self.state.rollback();
+        self.timeline = None;
         take(&mut self.input)
     }
 
-    fn make(&mut self, kind: EventKind, origin: &str, content: Content, attributes: Map) -> Record {
+    /// Has the clocks read anew, where a processor looked at them and then had nothing to do.
+    pub fn forget_time(&mut self) {
+        (self.work.now, self.work.moment) = (None, None);
+    }
+
+    /// How long it is until a moment of the processor's timeline.
+    pub fn until(&mut self, moment: Moment) -> Duration {
+        let steady = self.context.clock.steady();
+        moment.since(self.timeline().at(steady))
+    }
+
+    fn timeline(&mut self) -> &mut Timeline {
+        let stored = || self.state.get(timeline::KEY).map(|bytes| &bytes[..]);
+        self.timeline.get_or_insert_with(|| Timeline::resume(stored(), &self.context.clock))
+    }
+
+    fn make(&mut self, kind: EventKind, origin: &str, content: Content, mut attributes: Map) -> Record {
+        if !is_synced(self.now()) {
+            attributes.insert(CLOCK_UNSET, true);
+        }
         let record = Record { id: RecordId::fresh(), time: self.now(), attributes, content };
         self.work.made = (self.work.made.0 + 1, self.work.made.1 + record.size());
         self.work.output.chunk().totals.records_in += 1;

@@ -208,6 +208,11 @@ impl Output {
         chunk
     }
 
+    /// True if no record leaves.
+    pub fn is_empty(&self) -> bool {
+        self.first.lanes.is_empty() && self.rest.is_empty()
+    }
+
     /// Whether a split is still under way after [`Self::next_chunk`].
     pub fn has_more(&self) -> bool {
         !self.rest.is_empty()

@@ -31,6 +31,15 @@ impl State {
         self.values.iter()
     }
 
+    /// What counts towards [`MAX_STATE_BYTES`].
+    pub fn size(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn has_changed(&self) -> bool {
+        self.undo.iter().any(|(key, before)| self.values.get(key) != before.as_ref())
+    }
+
     pub(super) fn change(&mut self, key: &str, value: Option<Bytes>) {
         let before = self.put(key, value);
         self.undo.entry(key.into()).or_insert(before);

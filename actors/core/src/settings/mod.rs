@@ -48,6 +48,10 @@ pub struct Description {
     pub starts_over: bool,
     /// Its state tells what the other end holds, so an older copy must never be put back.
     pub mirrors_peer: bool,
+    /// A transform that may compute for long, and so runs on a thread apart from the sources and sinks.
+    pub is_heavy: bool,
+    /// A transform that does something outside the agent, and so is not run in a rehearsal unless that is asked for.
+    pub has_side_effects: bool,
     pub resources: Vec<Resource>,
 }
 
@@ -60,6 +64,8 @@ impl Default for Description {
             finite: false,
             starts_over: false,
             mirrors_peer: false,
+            is_heavy: false,
+            has_side_effects: false,
             resources: Vec::new(),
         }
     }

@@ -17,8 +17,9 @@ use super::switches::Switches;
 use super::{Controller, FlowStatus, Order, ProcessorStatus, RETRY_SUFFIX, kept_state};
 use crate::plan::Step;
 use crate::root::Root;
+use crate::shells::instance::Instance;
 use crate::shells::transform::TransformShell;
-use crate::shells::{Harness, Place, inbox, sink, source};
+use crate::shells::{Harness, Place, inbox, sink, source, stateful};
 use crate::wiring::{Inlet, Outlets};
 use crate::{Plan, Tap};
 
@@ -33,17 +34,9 @@ struct Shell {
     task: JoinHandle<()>,
 }
 
-/// One processor as it is wired.
-struct Wired {
-    /// Its inlet is the one that its feeders use.
-    place: Place,
-    /// For a stateful transform, the inlet behind its queue.
-    behind_queue: Option<Inlet>,
-}
-
 pub struct Running {
     plan: Option<Arc<Plan>>,
-    wired: HashMap<Text, Wired>,
+    wired: HashMap<Text, Place>,
     shells: Vec<Shell>,
     next_serial: u64,
     monitors: HashMap<Text, Monitor>,
@@ -116,11 +109,11 @@ impl Running {
         self.finished.send_replace(false);
         self.wired.clear();
         for step in plan.steps.iter().rev() {
-            let wired = self.wire(&plan, step, &mut states);
+            let wired = self.wire(&plan, step);
             self.wired.insert(step.name.clone(), wired);
         }
         for shell in &self.shells {
-            shell.place.send_replace(self.wired[&shell.processor].place.clone());
+            shell.place.send_replace(self.wired[&shell.processor].clone());
         }
         for step in starting {
             self.start_root(&plan, step, states.remove(&step.name).unwrap_or_default());
@@ -149,7 +142,7 @@ impl Running {
     }
 
     /// Its readers must be wired already.
-    fn wire(&mut self, plan: &Plan, step: &Step, states: &mut HashMap<Text, State>) -> Wired {
+    fn wire(&mut self, plan: &Plan, step: &Step) -> Place {
         let is_new = !self.monitors.contains_key(&step.name);
         let monitor =
             self.monitors.entry(step.name.clone()).or_insert_with(|| Monitor::new(&step.name, self.clock.clone()));
@@ -166,8 +159,7 @@ impl Running {
             importer: Importer { store: self.store.content(), limit },
         };
         let port = |(at, name)| {
-            let inlets =
-                plan.readers(&step.name, Port(at)).filter_map(|reader| self.wired[&reader.name].place.inlet.clone());
+            let inlets = plan.readers(&step.name, Port(at)).filter_map(|reader| self.wired[&reader.name].inlet.clone());
             (name, inlets.collect())
         };
         let outlets = Arc::new(Outlets {
@@ -182,28 +174,23 @@ impl Running {
             dead_letters: Key::new(&plan.flow, DEAD_LETTERS),
             unanchored: self.unanchored.actor.clone(),
         });
-        let transform = self.start_instances(plan, step, &outlets, states);
         let queue =
             plan.share_of(&step.name).map(|share| Inlet::Queue { queue: share.queue.clone(), limit: share.limit });
-        let (inlet, behind_queue) = if queue.is_some() { (queue, transform) } else { (transform, None) };
-        Wired { place: Place { outlets, inlet, is_held: self.switches.holds(plan, &step.name) }, behind_queue }
+        let inlet = queue.or_else(|| self.start_instances(step, &outlets));
+        Place { outlets, inlet, is_held: self.switches.holds(plan, &step.name) }
     }
 
-    fn start_instances(
-        &mut self,
-        plan: &Plan,
-        step: &Step,
-        outlets: &Arc<Outlets>,
-        states: &mut HashMap<Text, State>,
-    ) -> Option<Inlet> {
+    fn start_instances(&mut self, step: &Step, outlets: &Arc<Outlets>) -> Option<Inlet> {
         let Opener::Transform(open) = &step.opener else { return None };
-        let mut maker = || {
-            let (key, ports) = (Key::new(&plan.flow, &step.name), step.description.ports.clone());
-            let (outlets, open, state) = (outlets.clone(), open.clone(), states.remove(&step.name).unwrap_or_default());
-            move || TransformShell::new(key, Session::new(outlets.context.clone(), &ports, state), outlets, open)
+        let maker = || {
+            let (outlets, open, ports) = (outlets.clone(), open.clone(), step.description.ports.clone());
+            move || {
+                let session = Session::new(outlets.context.clone(), &ports, State::default());
+                TransformShell { instance: Instance::new(session, open), outlets }
+            }
         };
         let instances = match step.transform.instances() {
-            1 => vec![maker()().start()],
+            1 if !step.description.is_heavy => vec![maker()().start()],
             count => {
                 self.workers.resize_with(count.max(self.workers.len()), Arbiter::new);
                 let start = |worker: &Arbiter| {
@@ -217,16 +204,17 @@ impl Running {
     }
 
     fn start_root(&mut self, plan: &Plan, step: &Step, state: State) {
-        let Wired { place, behind_queue } = &self.wired[&step.name];
+        let place = self.wired[&step.name].clone();
         let session = Session::new(place.outlets.context.clone(), &step.description.ports, state);
-        let place = Place { inlet: behind_queue.clone(), ..place.clone() };
         let key = Key::new(&plan.flow, &step.name);
         match step.opener.clone() {
             Opener::Source(open) => self.start_shell(key, place, false, |it| source::start(it, session, open)),
             Opener::Sink(open) => {
                 self.start_shell(key, place, false, |it| sink::start(it, session, open, step.sink.clone()))
             }
-            Opener::Transform(_) => self.start_shell(key, place, false, |it| inbox::run(it, false)),
+            Opener::Transform(open) => {
+                self.start_shell(key, place, false, |it| stateful::run(it, Instance::new(session, open)))
+            }
         }
     }
 
@@ -257,9 +245,9 @@ impl Running {
         for (key, queue) in self.store.report().await?.queues {
             let name = key.name.strip_suffix(RETRY_SUFFIX).filter(|_| key.flow == plan.flow && queue.records > 0);
             let is_fed = self.shells.iter().any(|shell| shell.feeds_retries && Some(shell.processor.as_str()) == name);
-            if let Some(wired) = name.and_then(|name| self.wired.get(name)).filter(|it| !is_fed && !it.place.is_held) {
+            if let Some(wired) = name.and_then(|name| self.wired.get(name)).filter(|it| !is_fed && !it.is_held) {
                 self.store.end_stream(&key);
-                self.start_shell(key, wired.place.clone(), true, |harness| inbox::run(harness, true));
+                self.start_shell(key, wired.clone(), true, inbox::run);
             }
         }
         Ok(())

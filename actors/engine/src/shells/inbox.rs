@@ -1,4 +1,4 @@
-//! The root that feeds a stored queue to a processor: a stateful transform's inbox, or retried dead letters.
+//! The root that feeds retried dead letters to a processor.
 
 use weirgate_core::Port;
 use weirgate_core::session::{Lane, Route};
@@ -6,13 +6,12 @@ use weirgate_store::{Release, Wait};
 
 use super::Harness;
 
-/// `erase` keeps no archive of what has been read.
-pub async fn run(harness: Harness, erase: bool) {
-    harness.unless_stopped(feed(&harness, erase)).await;
+pub async fn run(harness: Harness) {
+    harness.unless_stopped(feed(&harness)).await;
     harness.let_trees_commit().await;
 }
 
-async fn feed(harness: &Harness, erase: bool) -> anyhow::Result<()> {
+async fn feed(harness: &Harness) -> anyhow::Result<()> {
     let (mut from, mut wait) = (0, Wait::ForRecordsOrEndOfStream);
     loop {
         harness.root.credit().await;
@@ -20,9 +19,8 @@ async fn feed(harness: &Harness, erase: bool) -> anyhow::Result<()> {
         let (place, has_ended) = (harness.place.borrow().clone(), page.records.is_empty());
         from = page.end();
         let mut step =
-            harness.root.open_for(&page.records, Release { queue: harness.key.clone(), position: from, erase });
+            harness.root.open_for(&page.records, Release { queue: harness.key.clone(), position: from, erase: true });
         match &place.inlet {
-            Some(inlet) if has_ended && !erase => step.end_stream(inlet),
             _ if has_ended => {}
             Some(inlet) => step.deliver(&place.outlets, inlet, Route::Anchored, page.records),
             None => step

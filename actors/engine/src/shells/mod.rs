@@ -1,9 +1,11 @@
 //! What stands between a processor and the engine: credits, retries, caught panics and stopping.
 
 pub mod inbox;
+pub mod instance;
 mod screen;
 pub mod sink;
 pub mod source;
+pub mod stateful;
 pub mod transform;
 
 use std::any::Any;

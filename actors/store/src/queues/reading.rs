@@ -48,7 +48,7 @@ impl Queues {
     }
 
     fn serve(&mut self, read: Read) {
-        let page = match self.next_page(&read) {
+        let mut page = match self.next_page(&read) {
             Ok(page) if !page.records.is_empty() || read.wait == Wait::No => page,
             Ok(page) if read.wait == Wait::ForRecordsOrEndOfStream && self.queue(&read.queue).input_ended => page,
             unready => {
@@ -62,6 +62,7 @@ impl Queues {
                 return;
             }
         };
+        self.clock.correct(&mut page.records);
         _ = read.reply.send(page);
     }
 

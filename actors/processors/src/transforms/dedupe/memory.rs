@@ -4,7 +4,7 @@
 //! - Ages are counted on the monotonic clock. The wall clock bridges a restart, and only if it can be believed.
 
 use std::collections::{HashSet, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -37,7 +37,7 @@ pub struct Memory {
     stored: usize,
     unstored: usize,
     forgotten_early: u64,
-    opened: (Instant, u64),
+    opened: (Duration, u64),
     now: u64,
 }
 
@@ -72,13 +72,13 @@ impl Memory {
             stored,
             unstored: 0,
             forgotten_early: 0,
-            opened: (Instant::now(), now),
+            opened: (session.context().clock.steady(), now),
             now,
         }
     }
 
-    pub fn forget_expired(&mut self) {
-        self.now = self.opened.1 + self.opened.0.elapsed().as_millis() as u64;
+    pub fn forget_expired(&mut self, session: &Session) {
+        self.now = self.opened.1 + (session.context().clock.steady() - self.opened.0).as_millis() as u64;
         while self.entries.front().is_some_and(|(_, seen)| seen + self.window <= self.now) {
             self.forget_oldest();
         }

@@ -80,7 +80,7 @@ impl Transform for Dedupe {
     }
 
     fn process(&mut self, session: &mut Session) -> Result<()> {
-        self.memory.forget_expired();
+        self.memory.forget_expired(session);
         while let Some(record) = session.get() {
             match self.settings.key.key(&record) {
                 Ok(key) if self.memory.remember(key ^ self.salt) => session.emit(record, Port::SUCCESS),

@@ -97,7 +97,7 @@ fn a_clock_that_jumps_ahead_while_it_runs_forgets_nothing() {
         bench.session.begin(vec![parsed("1")]);
         dedupe.process(&mut bench.session).unwrap();
         assert_eq!(bench.commit().unwrap().records.len(), expected);
-        bench.advance(Duration::from_secs(8 * 3600));
+        bench.time.set(bench.session.context().clock.now() + Duration::from_secs(8 * 3600));
     }
 }
 
