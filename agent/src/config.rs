@@ -9,6 +9,7 @@ use serde::Deserialize;
 use weirgate_core::settings::{self, Findings, IndexMap, Node, Objections, Scope, Shape, SourceFile, Unset};
 use weirgate_core::{Device, FilePath, Registry, Settings, Text, Value};
 use weirgate_engine::plan::{self, Plan, Surroundings};
+use weirgate_store::provenance::ProvenanceSettings;
 use weirgate_store::{Quota, StorageSettings};
 
 use crate::flows::Redactor;
@@ -34,6 +35,7 @@ pub struct AgentSettings {
     /// Where queues and state are kept. The default is `weirgate-data` in the current folder.
     pub data_dir: Option<FilePath>,
     pub storage: StorageSettings,
+    provenance: ProvenanceSettings,
     pub log: LogSettings,
     /// Named connections, which a flow uses like those in its own file.
     #[serde(rename = "connections")]
@@ -49,7 +51,8 @@ impl Settings for AgentSettings {
                 "use up to 64 letters, digits, `.`, `_` and `-`",
             );
         }
-        if let Err(error) = Quota::new(&self.storage, self.data_dir.as_deref().or(Some(Path::new(".")))) {
+        let storage = StorageSettings { provenance: self.provenance.clone(), ..self.storage.clone() };
+        if let Err(error) = Quota::new(&storage, self.data_dir.as_deref().or(Some(Path::new(".")))) {
             objections.error("storage.max_size", error.to_string(), "write sizes with a unit, as in 512 MiB");
         }
     }
@@ -110,18 +113,23 @@ fn read(path: &Path, redactor: &Redactor) -> Result<(AgentSettings, Option<Node>
     let node = Node::parse(&SourceFile::read(path)?).map_err(|mistake| findings.push(mistake));
     let read = node.ok().and_then(|mut node| {
         node.expand_variables(&|name| variable(name, redactor), &mut findings);
-        spell_out_memory(&mut node);
+        spell_out(&mut node, "storage", "memory", ("memory", "true"));
+        spell_out(&mut node, "provenance", "off", ("enabled", "false"));
+        spell_out(&mut node, "provenance", "on", ("enabled", "true"));
         let (settings, _) = Scope::default().enter(|| settings::read_checked(&node, &mut findings));
-        Some((settings?, node.get("connections").cloned()))
+        let mut settings: AgentSettings = settings?;
+        settings.storage.provenance = settings.provenance.clone();
+        Some((settings, node.get("connections").cloned()))
     });
     read.filter(|_| findings.errors() == 0).ok_or_else(|| findings.into())
 }
 
-fn spell_out_memory(settings: &mut Node) {
-    if let Some(word) = settings.get("storage").filter(|storage| storage.as_str() == Some("memory")).cloned() {
-        let mut storage = settings.take(|key| key == "storage");
-        storage.shape = Shape::Map(Vec::new());
-        storage.insert("memory", Node { shape: Shape::Scalar { text: "true".into(), quoted: false }, ..word });
-        settings.insert("storage", storage);
+/// Turns `section: word` into the one setting that it is short for.
+fn spell_out(settings: &mut Node, section: &str, word: &str, (key, value): (&str, &str)) {
+    if let Some(word) = settings.get(section).filter(|written| written.as_str() == Some(word)).cloned() {
+        let mut long = settings.take(|key| key == section);
+        long.shape = Shape::Map(Vec::new());
+        long.insert(key, Node { shape: Shape::Scalar { text: value.into(), quoted: false }, ..word });
+        settings.insert(section, long);
     }
 }

@@ -8,6 +8,7 @@ mod files;
 mod generated;
 mod mqtt;
 mod operating;
+mod provenance;
 mod reload;
 mod storage;
 mod support;

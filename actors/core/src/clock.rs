@@ -14,7 +14,7 @@ use crate::{Record, RecordId};
 pub const CLOCK_UNSET: &str = "clock_unset";
 
 /// A board with no battery starts in 1970 or at its build date. No record of ours is older than this.
-const EARLIEST_SYNCED: Timestamp = Timestamp::constant(1_767_225_600, 0);
+pub const EARLIEST_SYNCED: Timestamp = Timestamp::constant(1_767_225_600, 0);
 const NEVER_UNSET: i64 = i64::MIN;
 
 type Reader<T> = Box<dyn Fn() -> T + Send + Sync>;

@@ -1,20 +1,21 @@
 //! Provenance events. One event covers all the records of a batch that met the same fate.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{RecordId, Text, Timestamp};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum EventKind {
     Create,
     Receive,
     Fetch,
-    /// `ids` are the children of the one record in `parents`.
+    // `ids` are the children of the one record in `parents`.
     Fork,
-    /// The one record in `ids` was made from all of `parents`.
+    // The one record in `ids` was made from all of `parents`.
     Join,
-    /// `ids` and `parents` pair up in order.
+    // `ids` and `parents` pair up in order.
     Clone,
     Modify,
     Route,
@@ -75,7 +76,24 @@ impl IdRuns {
     }
 
     pub fn contains(&self, id: RecordId) -> bool {
-        self.0.iter().any(|(first, length)| first.epoch == id.epoch && id.counter.wrapping_sub(first.counter) < *length)
+        self.position(id).is_some()
+    }
+
+    pub fn count(&self) -> u64 {
+        self.0.iter().map(|(_, length)| length).sum()
+    }
+
+    pub fn position(&self, id: RecordId) -> Option<u64> {
+        let mut before = 0;
+        self.0.iter().find_map(|&(first, length)| {
+            let step = id.counter.wrapping_sub(first.counter);
+            before += length;
+            (first.epoch == id.epoch && step < length).then(|| before - length + step)
+        })
+    }
+
+    pub fn nth(&self, position: u64) -> Option<RecordId> {
+        self.iter().nth(position as usize)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = RecordId> {

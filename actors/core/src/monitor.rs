@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::expr::FieldUse;
@@ -16,7 +17,7 @@ const MAX_ERROR_CHARS: usize = 400;
 /// After this many misses and no hit, a field's name is more likely wrong than rare.
 const MISSES_BEFORE_WARNING: u64 = 100;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Totals {
     pub records_in: u64,
     pub records_out: u64,
@@ -40,14 +41,15 @@ pub enum Activity {
     WaitingForOutput,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RecentError {
+    #[schemars(with = "String")]
     pub time: Timestamp,
     pub message: String,
     pub count: u64,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Snapshot {
     #[serde(flatten)]
     pub totals: Totals,

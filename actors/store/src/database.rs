@@ -84,6 +84,8 @@ pub enum Write {
     /// Deletes the rows whose ids are in the range.
     Delete(Key, std::ops::Range<u64>),
     State(Key, Text, Option<Bytes>),
+    /// An entry of the provenance index.
+    Summary(u64, Vec<u8>),
 }
 
 /// Where a queue's data lies. Offsets count records; marks are running totals of row sizes.
@@ -162,8 +164,10 @@ impl Database {
             connection.execute_batch(&format!(
                 "BEGIN;
                  CREATE TABLE IF NOT EXISTS state (owner TEXT, key TEXT, value BLOB, PRIMARY KEY (owner, key)) WITHOUT ROWID;
+                 {};
                  PRAGMA user_version = {};
                  COMMIT",
+                crate::provenance::CREATE_TABLE,
                 format::VERSION
             ))?;
         }
@@ -224,7 +228,11 @@ impl Database {
             Write::Delete(queue, ids) => {
                 let sql = format!("DELETE FROM {} WHERE first >= ? AND first < ?", table(queue));
                 self.0.prepare_cached(&sql)?.execute([ids.start, ids.end])?;
+                if *queue == Key::PROVENANCE {
+                    self.delete_summaries(ids.end)?;
+                }
             }
+            Write::Summary(id, body) => self.put_summary(*id, body)?,
             Write::State(owner, key, value) => _ = self.set_state(&owner.stored_name(), key, value.as_deref())?,
         }
         Ok(())

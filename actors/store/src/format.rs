@@ -9,9 +9,11 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use weirgate_core::clock::from_micros;
 use weirgate_core::content::Claim;
-use weirgate_core::event::{Event, EventKind, IdRuns};
+use weirgate_core::event::IdRuns;
 use weirgate_core::stored::{ReadMap, ReadValue, Writing, as_bytes, into_map};
-use weirgate_core::{Content, Map, Record, RecordId};
+use weirgate_core::{Content, Map, Record, RecordId, Text};
+
+use crate::provenance::{IdSet, ranges};
 
 pub const VERSION: u8 = 1;
 const PLAIN: u8 = 0;
@@ -20,17 +22,13 @@ const ELSEWHERE: u8 = 2;
 const HEADER: usize = 2;
 const CHECKSUM: usize = 4;
 
-/// In the order of their stored numbers.
-const EVENT_KINDS: [EventKind; 12] = {
-    use EventKind::*;
-    [Create, Receive, Fetch, Fork, Join, Clone, Modify, Route, Drop, Send, Expire, Replay]
-};
-
 /// A batch of records or events, ready to be given its place in a queue.
 pub struct Row {
     pub count: u64,
-    /// Of its first record or event, in microseconds.
+    /// Of its first record, in microseconds.
     pub time: i64,
+    /// Those of its records, and perhaps some between them.
+    pub ids: IdSet,
     /// The content files that it names.
     pub files: Vec<Claim>,
     /// The bytes in those files that count as its own.
@@ -72,7 +70,7 @@ pub enum Body {
 }
 
 /// Runs of ids: the epoch XOR the one before, the gap since the run before, and the length.
-type StoredIds = Vec<(u64, i64, u64)>;
+pub type StoredIds = Vec<(u64, i64, u64)>;
 
 /// Columns compress better than records do.
 #[derive(Serialize, Deserialize)]
@@ -93,18 +91,7 @@ enum StoredContent<'a, V> {
     File { id: u64, size: u64 },
 }
 
-#[derive(Serialize, Deserialize)]
-struct StoredEvent<'a> {
-    kind: u8,
-    processor: &'a str,
-    flow_version: u64,
-    time: i64,
-    detail: &'a str,
-    ids: StoredIds,
-    parents: StoredIds,
-}
-
-fn store_ids(ids: &IdRuns) -> StoredIds {
+pub fn store_ids(ids: &IdRuns) -> StoredIds {
     let mut after = RecordId::default();
     let run = |&(first, length): &(RecordId, u64)| {
         let stored = (first.epoch ^ after.epoch, first.counter.wrapping_sub(after.counter) as i64, length);
@@ -114,7 +101,7 @@ fn store_ids(ids: &IdRuns) -> StoredIds {
     ids.0.iter().map(run).collect()
 }
 
-fn read_ids(stored: StoredIds) -> IdRuns {
+pub fn read_ids(stored: StoredIds) -> IdRuns {
     let mut after = RecordId::default();
     let run = |(epoch, gap, length): (u64, i64, u64)| {
         let first = RecordId { epoch: epoch ^ after.epoch, counter: after.counter.wrapping_add_signed(gap) };
@@ -158,7 +145,8 @@ pub fn encode_records(records: &[Record]) -> Row {
     let time = times.first().map_or(0, |(micros, _)| *micros);
     let batch = Batch { ids: store_ids(&ids), times, attribute_sets, attributes, contents };
     let body = seal(compress(serialize(PLAIN, &batch, capacity)));
-    Row { count: records.len() as u64, time, file_bytes: files.iter().map(|file| file.0.size()).sum(), files, body }
+    let (ids, file_bytes) = (IdSet::from_iter(ranges(&ids)).coarsened(3), files.iter().map(|file| file.0.size()).sum());
+    Row { count: records.len() as u64, time, ids, file_bytes, files, body }
 }
 
 /// `claim` gives a share in the stored file with this id and size.
@@ -183,33 +171,36 @@ pub fn decode_records(payload: &Bytes, claim: impl Fn(u64, u64) -> Claim) -> Res
     Ok(records)
 }
 
-pub fn encode_events<'a>(events: impl Iterator<Item = &'a Event>) -> Option<Row> {
-    let store = |event: &'a Event| StoredEvent {
-        kind: EVENT_KINDS.iter().position(|kind| *kind == event.kind).expect("every kind is listed") as u8,
-        processor: &event.processor,
-        flow_version: event.flow_version,
-        time: event.time.as_microsecond(),
-        detail: &event.detail,
-        ids: store_ids(&event.ids),
-        parents: store_ids(&event.parents),
+/// The ids of the records that have all these attributes, as a template shows them. No content is decoded.
+pub fn ids_with(payload: &Bytes, wanted: &[(Text, String)]) -> Result<IdRuns> {
+    type BeforeContents<'a> = (StoredIds, Vec<(i64, u32)>, Vec<ReadMap<'a>>, Vec<u32>);
+    if wanted.is_empty() {
+        return Ok(read_ids(postcard::from_bytes(payload)?));
+    }
+    let (ids, _, sets, attributes): BeforeContents = postcard::from_bytes(payload)?;
+    let mut shown = String::new();
+    let mut is_wanted = |(name, value): (&str, ReadValue)| {
+        let mut values = wanted.iter().filter(|(wanted, _)| wanted == name).peekable();
+        if values.peek().is_some() {
+            shown.clear();
+            value.into_value(Some(payload)).write_text(&mut shown);
+        }
+        values.filter(|(_, value)| *value == shown).count()
     };
-    let stored: Vec<_> = events.map(store).collect();
-    let time = stored.first()?.time;
-    Some(Row { count: 1, time, files: Vec::new(), file_bytes: 0, body: seal(compress(serialize(PLAIN, &stored, 0))) })
+    let has_all = |set: ReadMap| set.into_iter().map(&mut is_wanted).sum::<usize>() == wanted.len();
+    let (sets, mut found) = (Vec::from_iter(sets.into_iter().map(has_all)), IdRuns::default());
+    if sets.contains(&true) {
+        let ids = read_ids(ids);
+        found.extend(
+            ids.iter().zip(attributes).filter(|(_, set)| sets.get(*set as usize) == Some(&true)).map(|it| it.0),
+        );
+    }
+    Ok(found)
 }
 
-pub fn decode_events(payload: &[u8]) -> Result<Vec<Event>> {
-    let read = |stored: StoredEvent| {
-        let kind = *EVENT_KINDS.get(usize::from(stored.kind)).context("an event is of no known kind")?;
-        let event = Event::new(kind, stored.processor, from_micros(stored.time), stored.detail);
-        Ok(Event {
-            flow_version: stored.flow_version,
-            ids: read_ids(stored.ids),
-            parents: read_ids(stored.parents),
-            ..event
-        })
-    };
-    postcard::from_bytes::<Vec<StoredEvent>>(payload)?.into_iter().map(read).collect()
+/// A body that holds `payload`.
+pub fn pack(payload: &impl Serialize) -> Vec<u8> {
+    seal(compress(serialize(PLAIN, payload, 0)))
 }
 
 /// A state value, checksummed like a row.

@@ -82,15 +82,6 @@ fn records_of_format_1_are_written_and_read_as_ever() {
 }
 
 #[test]
-fn events_of_format_1_are_written_and_read_as_ever() {
-    const GOLDEN: &str = "0101f1000000ff070c0001700312037768790207080200090101021001011400001f021400001f031400001f041400001f051400001f061400001f071400001f081400001f091400001f0a140000190b1400600901010210010693e07c";
-    let event = |kind| Event { flow_version: 3, ..Event::new(kind, "p", from_micros(9), "why") };
-    let events = EVENT_KINDS.map(|kind| event(kind).of([id(7, 4), id(7, 5), id(7, 1)]).from([id(2, 8)]));
-    assert_eq!(to_hex(&encode_events(events.iter()).unwrap().body), GOLDEN);
-    assert_eq!(decode_events(&payload(from_hex(GOLDEN))).unwrap(), events);
-}
-
-#[test]
 fn any_flipped_bit_or_missing_byte_is_noticed() {
     let body = encode_records(&every_kind_of_record()).body;
     for bit in 0..body.len() * 8 {

@@ -1,4 +1,4 @@
-//! The three repositories, as actors on one thread of their own.
+//! The three repositories, as actors. The first two have a thread of their own.
 //!
 //! *Queues* alone writes the database. *Content* keeps large bodies as files. *Provenance* reads the events
 //! that were committed with the records. [`Store`] is the handle through which their messages are sent.
@@ -11,7 +11,7 @@ mod folder;
 mod format;
 mod key;
 mod messages;
-mod provenance;
+pub mod provenance;
 mod queues;
 mod quota;
 mod salvage;
@@ -22,10 +22,9 @@ use std::sync::Arc;
 use actix::{Actor, Addr, Arbiter, Handler, Message};
 use anyhow::{Context, Result};
 use tokio::sync::oneshot;
+use weirgate_core::Clock;
 use weirgate_core::content::ContentStore;
-use weirgate_core::event::Event;
 use weirgate_core::session::State;
-use weirgate_core::{Clock, RecordId};
 
 use self::content::{ContentRepository, SharedVolumes, Volumes};
 pub use self::folder::{DataFolder, InUse, write_atomically};
@@ -49,7 +48,7 @@ macro_rules! one_way_messages {
 #[derive(Clone)]
 pub struct Store {
     queues: Addr<Queues>,
-    provenance: Addr<Provenance>,
+    provenance: Provenance,
     volumes: Arc<Volumes>,
     quota: Quota,
     thread: actix::ArbiterHandle,
@@ -63,11 +62,10 @@ impl Store {
         let content = ContentRepository::start_in_arbiter(&thread, |_| ContentRepository);
         let volumes = Volumes::open(folder, settings, &quota, content)?;
         let (reply, opened) = oneshot::channel();
-        let (folder, shared) = (folder.map(Path::to_owned), volumes.clone());
-        thread.spawn_fn(move || _ = reply.send(Queues::open(folder, quota, shared, clock).map(Actor::start)));
+        let (folder, shared, own_clock) = (folder.map(Path::to_owned), volumes.clone(), clock.clone());
+        thread.spawn_fn(move || _ = reply.send(Queues::open(folder, quota, shared, own_clock).map(Actor::start)));
         let queues = opened.await?.inspect_err(|_| _ = thread.stop())?;
-        let reader = Provenance { queues: queues.clone() };
-        let provenance = Provenance::start_in_arbiter(&thread, |_| reader);
+        let provenance = Provenance::start(queues.clone(), volumes.clone(), clock);
         Ok(Self { queues, provenance, volumes, quota, thread })
     }
 
@@ -114,9 +112,8 @@ impl Store {
         self.ask(Inspect).await
     }
 
-    /// The retained events that name this record, as subject or as parent, oldest first.
-    pub async fn events_of(&self, id: RecordId) -> Result<Vec<Event>> {
-        self.provenance.send(provenance::EventsOf(id)).await?
+    pub fn provenance(&self) -> &Provenance {
+        &self.provenance
     }
 
     /// Writes what was waiting for the next commit, and closes the database.
@@ -131,8 +128,16 @@ impl Store {
         M: Message<Result = ()> + Send + 'static,
         Queues: Handler<M> + Actor<Context = actix::Context<Queues>>,
     {
-        let (reply, answer) = oneshot::channel();
-        self.queues.do_send(message(reply));
-        answer.await.ok().context("the store is closed, or cannot be read")
+        ask(&self.queues, message).await
     }
+}
+
+async fn ask<M, T>(queues: &Addr<Queues>, message: impl FnOnce(oneshot::Sender<T>) -> M) -> Result<T>
+where
+    M: Message<Result = ()> + Send + 'static,
+    Queues: Handler<M> + Actor<Context = actix::Context<Queues>>,
+{
+    let (reply, answer) = oneshot::channel();
+    queues.do_send(message(reply));
+    answer.await.ok().context("the store is closed, or cannot be read")
 }

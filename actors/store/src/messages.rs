@@ -1,6 +1,7 @@
 //! What is said to the queue repository, and what it answers.
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot::Sender;
 use weirgate_core::event::Event;
@@ -126,7 +127,7 @@ pub struct Share {
     pub when_full: WhenFull,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     pub used_bytes: u64,
     pub max_bytes: u64,
@@ -138,13 +139,14 @@ pub struct Report {
     pub queues: Vec<(Key, QueueReport)>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct QueueReport {
     pub records: u64,
     pub bytes: u64,
     /// `None` for a queue that no running processor reads.
     pub max_bytes: Option<u64>,
     /// When its oldest record was received.
+    #[schemars(with = "Option<String>")]
     pub oldest: Option<Timestamp>,
     /// It is holding a sender back.
     pub full: bool,
@@ -169,7 +171,4 @@ pub(crate) struct Read {
     pub reply: Sender<Page>,
 }
 
-/// Gives a few rows of events from an offset on, and the offset to go on from if there may be more.
-pub(crate) struct ReadEvents(pub u64, pub Sender<Result<(Vec<Event>, Option<u64>)>>);
-
-one_way_messages!(Declare, Submit, Spill, Read, EndOfStream, LoadState, Inspect, Close, ReadEvents);
+one_way_messages!(Declare, Submit, Spill, Read, EndOfStream, LoadState, Inspect, Close);

@@ -2,12 +2,14 @@
 //! share, so that none can starve another, and a reserve pays for the write-ahead log and for deletes.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use weirgate_core::{ByteSize, FilePath};
 
+use crate::provenance::ProvenanceSettings;
 use crate::{Key, Share};
 
 pub const QUOTA_USED_UP: &str = "the storage quota is used up";
@@ -34,6 +36,9 @@ pub struct StorageSettings {
     pub dead_letters: Option<ByteSize>,
     /// What happens when the dead letters have used up their share.
     pub dead_letters_when_full: WhenFull,
+    /// It has a section of its own in agent.yaml.
+    #[serde(skip)]
+    pub provenance: ProvenanceSettings,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -58,7 +63,9 @@ pub struct Quota {
     pub max: u64,
     pub(crate) reserve: u64,
     pub(crate) archive: u64,
+    /// 0 when provenance is off.
     pub(crate) provenance: u64,
+    pub(crate) history_max_age: Option<Duration>,
     dead_letters: (u64, WhenFull),
 }
 
@@ -71,15 +78,24 @@ impl Quota {
         };
         let max = settings.max_size.map_or_else(|| folder.map_or(32 * MIB, half_the_disk), |size| size.0);
         ensure!(max >= SMALLEST_QUOTA, "storage.max_size must be at least {}", ByteSize(SMALLEST_QUOTA));
+        let provenance = settings.provenance.max_size.map_or((max / 32).min(64 * MIB), |size| size.0);
         let quota = Self {
             max,
             reserve: (max / 8).clamp(MIB / 2, 16 * MIB),
             archive: settings.archive.map_or((max / 16).min(16 * MIB), |size| size.0),
-            provenance: (max / 32).min(64 * MIB),
+            provenance: if settings.provenance.enabled { provenance } else { 0 },
+            history_max_age: settings.provenance.max_age.map(|age| age.0),
             dead_letters: (settings.dead_letters.map_or(max / 10, |size| size.0), settings.dead_letters_when_full),
         };
-        ensure!(quota.for_queues() >= max / 8, "storage.archive and storage.dead_letters leave too little of max_size");
+        ensure!(
+            quota.for_queues() >= max / 8,
+            "storage.archive, storage.dead_letters and provenance.max_size leave too little of max_size"
+        );
         Ok(quota)
+    }
+
+    pub fn keeps_provenance(&self) -> bool {
+        self.provenance > 0
     }
 
     /// What the database and the content files may take.

@@ -3,6 +3,7 @@
 mod check;
 mod door;
 mod operate;
+mod provenance;
 mod queue;
 mod status;
 mod table;

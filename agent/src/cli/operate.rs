@@ -10,7 +10,7 @@ use weirgate_core::monitor::printable;
 use weirgate_core::settings::SourceFile;
 
 use super::door::Door;
-use super::{counted, print_json, queue, status, wrong_call};
+use super::{counted, print_json, provenance, queue, status, wrong_call};
 use crate::commands::{Applied, Checked, Command, FlowText, Tapped, TappedRecord, WrongCall};
 use crate::flows::DryRun;
 use crate::logging::Level;
@@ -22,6 +22,9 @@ pub enum Action {
     /// Look into queues and dead letters, and retry or purge their records
     #[command(subcommand)]
     Queue(queue::Action),
+    /// Find out what happened to records, and send them again
+    #[command(subcommand)]
+    Provenance(provenance::Action),
     /// Read the flow file again, and change only what differs; SIGHUP does the same
     Reload,
     /// Show the running flow, try another on recent input, or replace it
@@ -59,6 +62,7 @@ impl Action {
         match self {
             Self::Status => status::show(door, json, out).await,
             Self::Queue(action) => action.run(door, json, out).await,
+            Self::Provenance(action) => action.run(door, json, out).await,
             Self::Reload => apply(door, Command::Reload, json, out).await,
             Self::Flow(FlowAction::Apply { flow }) => {
                 apply(door, Command::FlowApply { text: read(flow)? }, json, out).await

@@ -112,29 +112,31 @@ async fn peek(door: &mut Door, selection: &Selection, limit: usize, json: bool, 
         writeln!(out, "no such records in {}", selection.queue)?;
     }
     for record in records {
-        let mut attributes: serde_json::Map<String, Value> = serde_json::from_str(record.attributes.get())?;
-        let mut line = |label: &str, text: &str| {
-            let more = if text.chars().nth(PEEKED_CHARS).is_some() && label != "reason" { "…" } else { "" };
-            let shown = text.chars().take(if more.is_empty() { usize::MAX } else { PEEKED_CHARS });
-            writeln!(out, "{label:>10}  {}{more}", printable(&shown.collect::<String>()))
-        };
-        line("id", &format!("{}, received {:.3}", record.id, record.time))?;
-        for (label, name) in
-            [("failed in", FAILED_IN), ("reason", ERROR)].iter().filter(|_| selection.queue == DEAD_LETTERS)
-        {
-            line(label, attributes.shift_remove(*name).unwrap_or_default().as_str().unwrap_or_default())?;
-        }
-        if !attributes.is_empty() {
-            line("attributes", &Value::Object(attributes).to_string())?;
-        }
-        match (record.content, record.content_base64, record.content_file) {
-            (Some(content), ..) => {
-                line("content", &serde_json::from_str(content.get()).unwrap_or(content.to_string()))?
-            }
-            (_, Some(base64), _) => line("base64", &base64)?,
-            (.., file) => line("file", &file.unwrap_or_default().to_string_lossy())?,
-        }
+        print_record(record, selection.queue == DEAD_LETTERS, PEEKED_CHARS, out)?;
         writeln!(out)?;
+    }
+    Ok(())
+}
+
+/// Each line but the reason is cut at `most` characters.
+pub fn print_record(record: QueuedRecord, is_dead: bool, most: usize, out: &mut impl Write) -> Result<()> {
+    let mut attributes: serde_json::Map<String, Value> = serde_json::from_str(record.attributes.get())?;
+    let mut line = |label: &str, text: &str| {
+        let more = if text.chars().nth(most).is_some() && label != "reason" { "…" } else { "" };
+        let shown = text.chars().take(if more.is_empty() { usize::MAX } else { most });
+        writeln!(out, "{label:>10}  {}{more}", printable(&shown.collect::<String>()))
+    };
+    line("id", &format!("{}, received {:.3}", record.id, record.time))?;
+    for (label, name) in [("failed in", FAILED_IN), ("reason", ERROR)].iter().filter(|_| is_dead) {
+        line(label, attributes.shift_remove(*name).unwrap_or_default().as_str().unwrap_or_default())?;
+    }
+    if !attributes.is_empty() {
+        line("attributes", &Value::Object(attributes).to_string())?;
+    }
+    match (record.content, record.content_base64, record.content_file) {
+        (Some(content), ..) => line("content", &serde_json::from_str(content.get()).unwrap_or(content.to_string()))?,
+        (_, Some(base64), _) => line("base64", &base64)?,
+        (.., file) => line("file", &file.unwrap_or_default().to_string_lossy())?,
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Reading, checking and changing the running flow.
 
 use anyhow::{Context, Result, bail, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use weirgate_core::settings::{SourceFile, suggest};
 use weirgate_engine::plan::Step;
@@ -9,7 +10,7 @@ use weirgate_store::write_atomically;
 use super::{Commands, WrongCall};
 use crate::flows::{Difference, DryRun, Flow, Flows, Origin, Remark, hide_secrets, restore_secrets};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct FlowText {
     /// A password that is written out shows as `<hidden>`, which a check or an apply takes for its old value.
     pub text: String,
@@ -17,7 +18,7 @@ pub struct FlowText {
     pub version: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Checked {
     pub valid: bool,
     pub findings: Vec<Remark>,
@@ -25,7 +26,7 @@ pub struct Checked {
     pub dry_run: Option<DryRun>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Applied {
     #[serde(flatten)]
     pub difference: Difference,

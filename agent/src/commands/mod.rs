@@ -1,6 +1,7 @@
 //! Every operation on an agent is one typed command. Each way in, such as the control socket, is a thin door to these.
 
 mod flow;
+mod provenance;
 mod queue;
 mod status;
 mod tap;
@@ -18,6 +19,7 @@ use weirgate_engine::Engine;
 use weirgate_store::Store;
 
 pub use self::flow::{Applied, Checked, FlowText};
+pub use self::provenance::{Filter, Found, Lineage, Relative, Replayed, Shown};
 pub use self::queue::{Moved, QueuedRecord, Records, Selection};
 pub use self::status::{QueueStatus, Status};
 pub use self::tap::{Tapped, TappedRecord};
@@ -72,13 +74,41 @@ pub enum Command {
         output: String,
         tap: Option<u32>,
     },
+    /// Answers with [`Found`].
+    ProvenanceSearch {
+        filter: Filter,
+        after: Option<String>,
+        limit: usize,
+    },
+    /// Answers with [`Lineage`].
+    ProvenanceLineage {
+        id: String,
+    },
+    /// Answers with [`Shown`].
+    ProvenanceShow {
+        id: String,
+    },
+    /// Answers with [`Replayed`].
+    ProvenanceReplay {
+        filter: Filter,
+        to: Option<Text>,
+        dry_run: bool,
+    },
 }
 
 impl Command {
     fn changes_something(&self) -> bool {
         !matches!(
             self,
-            Self::Status | Self::QueueRead { .. } | Self::FlowGet | Self::FlowCheck { .. } | Self::Tap { .. }
+            Self::Status
+                | Self::QueueRead { .. }
+                | Self::FlowGet
+                | Self::FlowCheck { .. }
+                | Self::Tap { .. }
+                | Self::ProvenanceSearch { .. }
+                | Self::ProvenanceLineage { .. }
+                | Self::ProvenanceShow { .. }
+                | Self::ProvenanceReplay { dry_run: true, .. }
         )
     }
 
@@ -151,6 +181,14 @@ impl Commands {
             Command::ProcessorStop { processor } => to_raw_value(&self.set_stopped(processor, true).await?)?,
             Command::ProcessorStart { processor } => to_raw_value(&self.set_stopped(processor, false).await?)?,
             Command::Tap { output, tap } => to_raw_value(&self.tap(output, *tap).await?)?,
+            Command::ProvenanceSearch { filter, after, limit } => {
+                to_raw_value(&self.search(filter, after.as_deref(), *limit).await?)?
+            }
+            Command::ProvenanceLineage { id } => to_raw_value(&self.lineage(id).await?)?,
+            Command::ProvenanceShow { id } => to_raw_value(&self.show(id).await?)?,
+            Command::ProvenanceReplay { filter, to, dry_run } => {
+                to_raw_value(&self.replay(filter, to.as_deref(), *dry_run).await?)?
+            }
             Command::LogLevel { level } => {
                 ensure!(
                     self.engine.is_some(),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 use weirgate_core::event::{Event, EventKind};
@@ -16,7 +17,7 @@ use weirgate_store::{Commit, DEAD_LETTERS, Key, MAIN_FLOW, Page, Release, Wait};
 use super::{Commands, WrongCall};
 
 /// The records of a queue that meet every condition given.
-#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema, clap::Args)]
 pub struct Selection {
     /// A sink's name, or the dead letters
     #[arg(default_value = DEAD_LETTERS)]
@@ -51,7 +52,7 @@ fn attribute<'a>(record: &'a Record, name: &str) -> &'a str {
     record.attributes.get(name).and_then(Value::as_str).unwrap_or_default()
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Records {
     pub records: Vec<QueuedRecord>,
     /// The offset to go on from.
@@ -61,9 +62,10 @@ pub struct Records {
 }
 
 /// It has one of the three forms of content.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct QueuedRecord {
     pub id: String,
+    #[schemars(with = "String")]
     pub time: Timestamp,
     pub attributes: Box<RawValue>,
     /// A parsed record's value, or an unparsed one's text.
@@ -96,7 +98,7 @@ impl QueuedRecord {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct Moved {
     pub records: u64,
     /// Records that matched and stayed, by the reason.

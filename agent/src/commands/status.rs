@@ -1,6 +1,7 @@
 //! How the agent is: from the engine while it runs, and from what it left in the data folder once it has stopped.
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use weirgate_core::{Text, Timestamp, json};
 use weirgate_engine::{FlowStatus, RETRY_SUFFIX};
@@ -10,14 +11,16 @@ use super::Commands;
 
 const LAST_STATUS: &str = "last-status.json";
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub id: Text,
     pub version: String,
     pub running: bool,
+    #[schemars(with = "String")]
     pub time: Timestamp,
     pub uptime_seconds: u64,
     /// For a stopped agent, when the processors' figures were taken: at its last clean stop.
+    #[schemars(with = "Option<String>")]
     pub stopped_at: Option<Timestamp>,
     #[serde(flatten)]
     pub flow: FlowStatus,
@@ -27,7 +30,7 @@ pub struct Status {
     pub non_finite_as_null: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct QueueStatus {
     pub name: String,
     #[serde(flatten)]

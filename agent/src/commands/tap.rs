@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use weirgate_core::Text;
 use weirgate_core::settings::suggest;
@@ -22,7 +23,7 @@ const LEASE: Duration = Duration::from_secs(10);
 
 pub(super) type Taps = Rc<RefCell<HashMap<u32, (Arc<Tap>, Instant)>>>;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Tapped {
     /// Give this in the next call, to get what has passed since.
     pub tap: u32,
@@ -31,7 +32,7 @@ pub struct Tapped {
     pub missed: u64,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct TappedRecord {
     pub port: Text,
     pub record: QueuedRecord,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use weirgate_core::record::{ERROR, FAILED_IN};
 use weirgate_core::registry::Role;
@@ -17,7 +18,7 @@ const EXAMPLES: usize = 5;
 const OUTPUTS_SHOWN: usize = 5;
 const BYTES_SHOWN: usize = 1000;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct DryRun {
     pub difference: Difference,
     /// How many recent records were tried.
@@ -34,13 +35,13 @@ pub struct DryRun {
     pub untried: Vec<Text>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Pair<T> {
     pub running: T,
     pub candidate: T,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Example {
     pub source: Text,
     pub input: String,
@@ -48,7 +49,7 @@ pub struct Example {
     pub outputs: Pair<Vec<Output>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Output {
     /// A sink, or `dead_letters`.
     pub to: Text,

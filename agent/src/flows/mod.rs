@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use weirgate_core::Registry;
 use weirgate_core::settings::{Findings, SourceFile};
@@ -29,7 +30,7 @@ pub struct Flow {
     pub origin: Origin,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
     /// There is no flow.
@@ -53,7 +54,7 @@ impl Flow {
 }
 
 /// A mistake or a warning, without the line it is in, which may hold a secret.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Remark {
     /// `error` or `warning`.
     pub severity: String,

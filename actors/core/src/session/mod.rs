@@ -63,6 +63,7 @@ pub struct Session {
     timeline: Option<Timeline>,
     input: Vec<Record>,
     work: Work,
+    keeps_provenance: bool,
 }
 
 /// What a rollback throws away.
@@ -275,7 +276,12 @@ impl Session {
 impl Session {
     pub fn new(context: Context, own_ports: &[Text], state: State) -> Self {
         let ports = std::iter::once("failure".into()).chain(own_ports.iter().cloned()).collect();
-        Self { context, ports, state, timeline: None, input: Vec::new(), work: Work::default() }
+        Self { context, ports, state, timeline: None, input: Vec::new(), work: Work::default(), keeps_provenance: true }
+    }
+
+    /// Spares the work of noting events that the store would not keep.
+    pub fn keeping_provenance(self, keeps_provenance: bool) -> Self {
+        Self { keeps_provenance, ..self }
     }
 
     pub fn begin(&mut self, input: Vec<Record>) {
@@ -291,8 +297,10 @@ impl Session {
     }
 
     pub fn note(&mut self, kind: EventKind, detail: &str, id: RecordId) {
-        let now = self.now();
-        self.work.output.chunk().note(&self.context.name, now, kind, detail, id);
+        if self.keeps_provenance {
+            let now = self.now();
+            self.work.output.chunk().note(&self.context.name, now, kind, detail, id);
+        }
     }
 
     /// After an error nothing has changed, and the shell rolls back.
@@ -358,7 +366,7 @@ impl Session {
             return self.fail(record, "the processor sent it to `failure`");
         }
         self.settle(record.id);
-        if self.ports[port.0] != "success" {
+        if self.keeps_provenance && self.ports[port.0] != "success" {
             let now = self.now();
             self.work.output.chunk().note(&self.context.name, now, EventKind::Route, &self.ports[port.0], record.id);
         }

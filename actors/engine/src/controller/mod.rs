@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use actix::{Actor, Addr, Arbiter, AsyncContext, Context, Handler};
 use anyhow::{Context as _, Result};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, oneshot, watch};
 use weirgate_core::monitor::Snapshot;
@@ -22,13 +23,13 @@ use crate::{Plan, Tap};
 /// Records put into the queue `NAME.retry` are fed to the processor `NAME`.
 pub const RETRY_SUFFIX: &str = ".retry";
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct FlowStatus {
     pub flow_version: u64,
     pub processors: Vec<ProcessorStatus>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ProcessorStatus {
     pub name: Text,
     #[serde(rename = "type")]

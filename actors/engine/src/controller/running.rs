@@ -182,11 +182,12 @@ impl Running {
 
     fn start_instances(&mut self, step: &Step, outlets: &Arc<Outlets>) -> Option<Inlet> {
         let Opener::Transform(open) = &step.opener else { return None };
+        let keeps_provenance = self.store.quota().keeps_provenance();
         let maker = || {
             let (outlets, open, ports) = (outlets.clone(), open.clone(), step.description.ports.clone());
             move || {
                 let session = Session::new(outlets.context.clone(), &ports, State::default());
-                TransformShell { instance: Instance::new(session, open), outlets }
+                TransformShell { instance: Instance::new(session.keeping_provenance(keeps_provenance), open), outlets }
             }
         };
         let instances = match step.transform.instances() {
@@ -205,7 +206,8 @@ impl Running {
 
     fn start_root(&mut self, plan: &Plan, step: &Step, state: State) {
         let place = self.wired[&step.name].clone();
-        let session = Session::new(place.outlets.context.clone(), &step.description.ports, state);
+        let session = Session::new(place.outlets.context.clone(), &step.description.ports, state)
+            .keeping_provenance(self.store.quota().keeps_provenance());
         let key = Key::new(&plan.flow, &step.name);
         match step.opener.clone() {
             Opener::Source(open) => self.start_shell(key, place, false, |it| source::start(it, session, open)),

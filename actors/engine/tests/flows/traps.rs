@@ -37,7 +37,7 @@ fn a_panic_makes_one_dead_letter_and_its_rolled_back_session_leaves_no_provenanc
         assert_eq!(rig.delivered("c"), [numbers(0..50), numbers(51..100)].concat());
         let [guilty] = &rig.dead_letters().await[..] else { panic!("there is not one dead letter") };
         assert_eq!((label(guilty), reason(guilty)), ("50".into(), "the processor panicked: on purpose".into()));
-        let events = rig.store.events_of(guilty.id).await.unwrap();
+        let events = rig.store.provenance().events_of(guilty.id).await.unwrap();
         assert_eq!(events.iter().map(|event| event.kind).collect::<Vec<_>>(), [EventKind::Create, EventKind::Route]);
     });
 }
@@ -179,8 +179,15 @@ fn provenance_follows_a_record_through_a_split_and_a_fan_out_and_outlives_a_rest
         let (mut id, rig) = (rig.seen(|seen| seen.delivered["d"][1].0), rig.restart().await);
         let mut lineage = Vec::new();
         loop {
-            let events: Vec<_> =
-                rig.store.events_of(id).await.unwrap().into_iter().filter(|it| it.ids.contains(id)).collect();
+            let events: Vec<_> = rig
+                .store
+                .provenance()
+                .events_of(id)
+                .await
+                .unwrap()
+                .into_iter()
+                .filter(|it| it.ids.contains(id))
+                .collect();
             lineage.extend(events.iter().rev().map(|event| format!("{:?} in {}", event.kind, event.processor)));
             let Some(parent) = events[0].parents.last() else { break };
             id = parent;

@@ -7,6 +7,7 @@
 //! - After a failure whose outcome is unknown, the same transaction is repeated on a reopened database until
 //!   it succeeds. Nothing else is written before it.
 
+mod events;
 mod reading;
 mod recovery;
 mod space;
@@ -22,6 +23,7 @@ use anyhow::Result;
 use weirgate_core::clock::from_micros;
 use weirgate_core::{Clock, Record};
 
+pub use self::events::{RawRows, ReadEvents, ReadRows, Walk, WriteArrears};
 use self::writing::{Deferred, Transaction, Waiting};
 use crate::content::Volumes;
 use crate::damage::Damage;
@@ -45,6 +47,8 @@ struct Queue {
     input_ended: bool,
     /// What is behind its position is to be deleted, not archived.
     erase: bool,
+    /// How much of its start is history older than `provenance.max_age`.
+    expired_bytes: u64,
     full: bool,
     dropped: u64,
 }
@@ -76,6 +80,10 @@ pub struct Queues {
 
 impl Actor for Queues {
     type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        self.start_expiring(context);
+    }
 }
 
 struct Flush;

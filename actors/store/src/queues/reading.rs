@@ -10,14 +10,13 @@ use weirgate_core::record::{BATCH_BYTES, BATCH_RECORDS};
 use super::Queues;
 use crate::database::{Fault, Result, Write};
 use crate::format::{self, Body};
-use crate::messages::{Read, ReadEvents};
+use crate::messages::Read;
 use crate::{Key, Page, Wait};
 
 /// For all queues together.
 const FRESH_BYTES: u64 = 4 << 20;
 /// For each queue. A small batch may keep a large read buffer alive, so bytes alone are no bound.
 const FRESH_BATCHES: usize = 16;
-const EVENT_ROWS_A_READ: usize = 64;
 
 pub(super) struct DamagedRow {
     first: u64,
@@ -26,7 +25,7 @@ pub(super) struct DamagedRow {
     cause: anyhow::Error,
 }
 
-enum Unreadable {
+pub(super) enum Unreadable {
     Damaged(anyhow::Error),
     ForNow(Fault),
 }
@@ -128,7 +127,7 @@ impl Queues {
         }
     }
 
-    fn payload(&self, body: Bytes) -> std::result::Result<Bytes, Unreadable> {
+    pub(super) fn payload(&self, body: Bytes) -> std::result::Result<Bytes, Unreadable> {
         match format::open(body).map_err(Unreadable::Damaged)? {
             Body::Here(payload) => Ok(payload),
             Body::Elsewhere(place) => match self.volumes.read(&place) {
@@ -170,25 +169,5 @@ impl Handler<Read> for Queues {
         if self.problem.is_some() {
             self.flush_later(context);
         }
-    }
-}
-
-impl Handler<ReadEvents> for Queues {
-    type Result = ();
-
-    fn handle(&mut self, ReadEvents(from, reply): ReadEvents, _: &mut Context<Self>) {
-        let (mut events, mut rows, mut next) = (Vec::new(), 0, None);
-        let mut visit = |first, _, body| {
-            // A damaged row of events loses no record, so it is passed over.
-            events.extend(self.payload(body).ok().and_then(|it| format::decode_events(&it).ok()).unwrap_or_default());
-            rows += 1;
-            next = (rows == EVENT_ROWS_A_READ).then_some(first + 1);
-            next.is_none()
-        };
-        let scanned = match self.queues[&Key::PROVENANCE].exists {
-            true => self.database().and_then(|database| database.scan(&Key::PROVENANCE, from, &mut visit)),
-            false => Ok(()),
-        };
-        _ = reply.send(scanned.map(|()| (events, next)).map_err(Into::into));
     }
 }

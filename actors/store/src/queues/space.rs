@@ -65,11 +65,13 @@ impl Queues {
             excess = excess.saturating_sub(given);
             surplus.push((key, given));
         }
-        surplus.into_iter().filter(|(_, bytes)| *bytes > 0).map(|(key, bytes)| (key.clone(), bytes)).collect()
+        let or_expired = surplus.into_iter().map(|(key, bytes)| (key, bytes.max(self.queues[key].expired_bytes)));
+        or_expired.filter(|(_, bytes)| *bytes > 0).map(|(key, bytes)| (key.clone(), bytes)).collect()
     }
 
     pub(super) fn plan_deletes(&mut self, transaction: &mut Transaction) -> Result<()> {
         for (key, bytes) in self.surplus() {
+            self.queue(&key).expired_bytes = 0;
             let extent = self.queue(&key).extent;
             let deletable = if key == Key::PROVENANCE { extent.end } else { extent.archive_end() };
             let kept = self.database()?.row_at_mark(&key, 0, extent.start_mark + bytes)?;
@@ -135,7 +137,7 @@ impl Handler<Spill> for Queues {
 
     fn handle(&mut self, Spill(mut commit, reply): Spill, _: &mut Context<Self>) {
         let encode = |append: &crate::Append| SpilledRow(append.queue.clone(), format::encode_records(&append.records));
-        let events = format::encode_events(commit.events.iter()).map(|row| SpilledRow(Key::PROVENANCE, row));
+        let events = self.event_row(commit.events.iter(), &[]).map(|row| SpilledRow(Key::PROVENANCE, row));
         let mut rows: Vec<_> = commit.appends.iter().map(encode).chain(events).collect();
         let written = match self.volumes.in_memory() {
             true => Ok(()),

@@ -158,7 +158,8 @@ impl Queues {
         transaction.deferred_events = self.deferred.events.len();
         // Provenance never costs a record its place.
         let has_room = !self.short_of_space || !transaction.commits.is_empty();
-        if let Some(row) = format::encode_events(events).filter(|_| has_room) {
+        if let Some(row) = self.event_row(events, &transaction.writes).filter(|_| has_room) {
+            self.plan_summaries(transaction)?;
             self.add_row(Key::PROVENANCE, row, transaction);
         }
         if transaction.writes.is_empty() {
