@@ -5,6 +5,8 @@ mod parse;
 mod route;
 mod set;
 mod split;
+#[cfg(feature = "processing")]
+mod stateful;
 
 pub fn register(registry: &mut weirgate_core::Registry) {
     registry.transform::<parse::Parse>("parse");
@@ -13,4 +15,6 @@ pub fn register(registry: &mut weirgate_core::Registry) {
     registry.transform::<route::Route>("route");
     registry.transform::<split::Split>("split");
     registry.transform::<dedupe::Dedupe>("dedupe");
+    #[cfg(feature = "processing")]
+    stateful::register(registry);
 }

@@ -1,0 +1,37 @@
+//! Transforms that remember. All but `throttle` are a [rule](keyed::Rule) for one key, which [`Keyed`] runs for many.
+
+mod alarm;
+mod deadband;
+mod held;
+mod key;
+mod keyed;
+mod latest;
+mod merge;
+mod sample;
+#[cfg(test)]
+mod tests;
+mod throttle;
+mod window;
+
+use self::keyed::Keyed;
+
+pub fn register(registry: &mut weirgate_core::Registry) {
+    registry.transform::<Keyed<window::WindowSettings>>("window");
+    registry.transform::<Keyed<deadband::DeadbandSettings>>("deadband");
+    registry.transform::<Keyed<latest::LatestSettings>>("latest");
+    registry.transform::<Keyed<alarm::AlarmSettings>>("alarm");
+    registry.transform::<throttle::Throttle>("throttle");
+    registry.transform::<Keyed<sample::SampleSettings>>("sample");
+    registry.transform::<Keyed<merge::MergeSettings>>("merge");
+}
+
+/// Refuses a period that would keep a timer firing without pause.
+fn check_period(
+    objections: &mut weirgate_core::settings::Objections,
+    key: &str,
+    period: Option<weirgate_core::Period>,
+) {
+    if period.is_some_and(|period| period.0.as_millis() == 0) {
+        objections.error(key, "the shortest time is 1ms", "write a time such as 30s");
+    }
+}
