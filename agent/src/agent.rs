@@ -15,7 +15,7 @@ use weirgate_store::{DEAD_LETTERS, DataFolder, InUse, Store};
 use crate::commands::{Command, Commands, Status};
 use crate::config::Config;
 use crate::flows::{Flow, Flows};
-use crate::{control, identity, systemd};
+use crate::{control, footprint, identity, systemd};
 
 /// Long enough for a command on the stopped agent's folder to finish, or for a killed agent to be gone.
 pub const LOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -71,6 +71,7 @@ impl Agent {
 pub async fn run(config: Rc<Config>, registry: Rc<Registry>, flow: Flow, restart: bool) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (hangup, began) = (signal(SignalKind::hangup())?, Instant::now());
+    footprint::release_code();
     let agent = Agent::open(&config, registry, flow.file.path.clone()).await?;
     let (commands, plan) = (agent.commands.clone(), &flow.plan);
     let (flows, turn) = (commands.flows()?, commands.turn().await);
@@ -80,10 +81,12 @@ pub async fn run(config: Rc<Config>, registry: Rc<Registry>, flow: Flow, restart
     }
     let place = config.store_folder().map_or("memory".into(), |folder| folder.display().to_string());
     tracing::info!("running {} processors as {}, with queues in {place}", plan.steps.len(), config.device().id);
+    footprint::release_code();
     flows.switch_to(flow).await.context("cannot start the flow")?;
     drop(turn);
     agent.commands.warn_of_unread_queues().await?;
     let service = systemd::Service::ready(&agent.engine, &agent.store);
+    footprint::release_code();
     let has_finished = tokio::select! {
         () = agent.engine.finished() => true,
         () = reload_at_each(hangup, &commands) => false,

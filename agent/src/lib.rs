@@ -8,6 +8,7 @@ mod control;
 #[cfg(feature = "demo")]
 mod demo;
 mod flows;
+mod footprint;
 mod identity;
 mod logging;
 mod reference;

@@ -22,7 +22,7 @@ use self::door::Door;
 use crate::commands::WrongCall;
 use crate::config::Config;
 use crate::logging::{self, Format, Level, LogSettings};
-use crate::{agent, reference};
+use crate::{agent, footprint, reference};
 
 /// Collects, transforms, stores and forwards data, and loses none of it.
 #[derive(Parser)]
@@ -87,7 +87,9 @@ pub fn command_line() -> clap::Command {
 
 /// Runs the `weirgate` command with these processor types.
 pub fn main(registry: Registry) -> ExitCode {
+    footprint::load_code_on_demand();
     let cli = Cli::parse();
+    footprint::release_code();
     let Err(error) = actix::System::new().block_on(cli.execute(&Rc::new(registry))) else { return ExitCode::SUCCESS };
     // The reader of our output, such as `head`, has seen enough.
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
