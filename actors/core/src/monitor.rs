@@ -164,6 +164,10 @@ impl Monitor {
         self.figures().problem = problem;
     }
 
+    pub fn has_problem(&self) -> bool {
+        self.figures().problem.is_some()
+    }
+
     pub fn set_activity(&self, activity: Activity) {
         let (now, figures) = (Instant::now(), &mut *self.figures());
         let (before, since) = std::mem::replace(&mut figures.activity, (activity, now));

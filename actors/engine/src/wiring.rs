@@ -6,7 +6,7 @@ use std::sync::Arc;
 use actix::Addr;
 use weirgate_core::event::{Event, EventKind};
 use weirgate_core::session::{Lane, Output, Route};
-use weirgate_core::{ByteSize, Context, Port, Record, RecordId, Text};
+use weirgate_core::{ByteSize, Context, Monitor, Port, Record, RecordId, Text};
 use weirgate_store::{Commit, Key};
 
 use crate::plan::TransformOptions;
@@ -29,8 +29,16 @@ pub struct Outlets {
 /// The way into one processor.
 #[derive(Clone)]
 pub enum Inlet {
-    Transform { instances: Vec<Addr<TransformShell>>, options: Arc<TransformOptions> },
-    Queue { queue: Key, limit: u64 },
+    Transform {
+        instances: Vec<Addr<TransformShell>>,
+        options: Arc<TransformOptions>,
+    },
+    /// `sink` is given for one that may deliver records before they are stored.
+    Queue {
+        queue: Key,
+        limit: u64,
+        sink: Option<Monitor>,
+    },
 }
 
 /// Names one tree to its root.
@@ -96,7 +104,8 @@ impl Step {
 
     pub fn deliver(&mut self, sender: &Outlets, inlet: &Inlet, route: Route, mut records: Vec<Record>) {
         match inlet {
-            Inlet::Queue { queue, limit } => {
+            Inlet::Queue { queue, limit, sink } => {
+                self.commit.needs_storage |= !records.is_empty() && sink.as_ref().is_none_or(Monitor::has_problem);
                 let mut refused: Vec<_> = records.extract_if(.., |record| record.content.size() > *limit).collect();
                 for record in &mut refused {
                     let (size, limit) = (ByteSize(record.content.size()), ByteSize(*limit));
@@ -131,6 +140,7 @@ impl Step {
 
     fn append(&mut self, queue: &Key, records: Vec<Record>) {
         let bytes = records.iter().map(Record::size).sum();
+        self.commit.needs_storage |= !records.is_empty() && queue.is_dead_letters();
         self.commit.append(queue, records, bytes);
     }
 

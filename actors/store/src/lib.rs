@@ -51,6 +51,7 @@ pub struct Store {
     provenance: Provenance,
     volumes: Arc<Volumes>,
     quota: Quota,
+    spares_flash: bool,
     thread: actix::ArbiterHandle,
 }
 
@@ -58,7 +59,7 @@ impl Store {
     /// With no folder, everything is kept in memory. Needs a running actix system.
     pub async fn open(folder: Option<&Path>, settings: &StorageSettings, clock: Clock) -> Result<Self> {
         let quota = Quota::new(settings, folder)?;
-        let thread = Arbiter::new().handle();
+        let (thread, spares_flash) = (Arbiter::new().handle(), folder.is_some() && !settings.write_at_once);
         let content = ContentRepository::start_in_arbiter(&thread, |_| ContentRepository);
         let volumes = Volumes::open(folder, settings, &quota, content)?;
         let (reply, opened) = oneshot::channel();
@@ -66,7 +67,7 @@ impl Store {
         thread.spawn_fn(move || _ = reply.send(Queues::open(folder, quota, shared, own_clock).map(Actor::start)));
         let queues = opened.await?.inspect_err(|_| _ = thread.stop())?;
         let provenance = Provenance::start(queues.clone(), volumes.clone(), clock);
-        Ok(Self { queues, provenance, volumes, quota, thread })
+        Ok(Self { queues, provenance, volumes, quota, spares_flash, thread })
     }
 
     pub fn quota(&self) -> &Quota {
@@ -87,6 +88,22 @@ impl Store {
     /// a commit that is still waiting.
     pub async fn commit(&self, commit: Commit) -> Result<()> {
         self.ask(|reply| Submit(commit, reply)).await
+    }
+
+    /// Tries the light path for a [deliverable](Commit::is_deliverable) commit, and gives it back if a queue is behind.
+    /// Once it is taken its sender may make the next, and the receiver tells when it is delivered or stored.
+    pub async fn offer(&self, commit: Commit) -> Result<Result<oneshot::Receiver<()>, Box<Commit>>> {
+        self.ask(|reply| Offer(commit, reply)).await
+    }
+
+    /// Makes sure that no crash sends this queue's released records again, unless the disk is failing.
+    pub async fn write_releases(&self, queue: &Key) -> Result<()> {
+        self.ask(|reply| WriteReleases(queue.clone(), reply)).await
+    }
+
+    /// Whether commits may gather, or take the light path.
+    pub fn spares_flash(&self) -> bool {
+        self.spares_flash
     }
 
     /// Writes part of a huge tree to a file. Nothing sees it until a commit includes what this gives back.

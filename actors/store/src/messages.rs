@@ -3,7 +3,7 @@
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot::Sender;
+use tokio::sync::oneshot::{Receiver, Sender};
 use weirgate_core::event::Event;
 use weirgate_core::record::{BATCH_BYTES, BATCH_RECORDS};
 use weirgate_core::session::{State, StateChange};
@@ -21,6 +21,10 @@ pub struct Commit {
     pub state: Vec<(Key, StateChange)>,
     pub release: Option<Release>,
     pub events: Vec<Event>,
+    /// A sender waits for it.
+    pub is_awaited: bool,
+    /// Some of its records are for a queue whose reader cannot deliver them now, or must only see stored ones.
+    pub needs_storage: bool,
 }
 
 /// Records for the end of a queue: one row.
@@ -65,6 +69,8 @@ impl Commit {
         self.state.extend(later.state);
         self.release = later.release.or(self.release.take());
         self.events.extend(later.events);
+        self.is_awaited |= later.is_awaited;
+        self.needs_storage |= later.needs_storage;
     }
 
     /// The memory that its records take.
@@ -72,8 +78,13 @@ impl Commit {
         self.appends.iter().map(|append| append.bytes).sum()
     }
 
+    /// Whether delivering its records would do as well as storing it. After a crash its sender repeats them.
+    pub fn is_deliverable(&self) -> bool {
+        !self.needs_storage && self.state.is_empty() && self.release.is_none() && self.spilled.is_empty()
+    }
+
     /// Losing such a commit only sends records again, so it need not cost an fsync of its own.
-    pub(crate) fn can_wait(&self) -> bool {
+    pub fn can_wait(&self) -> bool {
         let only_moves = self.release.as_ref().is_some_and(|release| !release.erase);
         only_moves && self.appends.is_empty() && self.spilled.is_empty() && self.state.is_empty()
     }
@@ -158,6 +169,8 @@ pub struct QueueReport {
 
 pub(crate) struct Declare(pub Vec<Share>);
 pub(crate) struct Submit(pub Commit, pub Sender<()>);
+pub(crate) struct Offer(pub Commit, pub Sender<Result<Receiver<()>, Box<Commit>>>);
+pub(crate) struct WriteReleases(pub Key, pub Sender<()>);
 pub(crate) struct Spill(pub Commit, pub Sender<Spilled>);
 pub(crate) struct EndOfStream(pub Key);
 pub(crate) struct LoadState(pub Key, pub Sender<Result<State>>);
@@ -171,4 +184,4 @@ pub(crate) struct Read {
     pub reply: Sender<Page>,
 }
 
-one_way_messages!(Declare, Submit, Spill, Read, EndOfStream, LoadState, Inspect, Close);
+one_way_messages!(Declare, Submit, Offer, WriteReleases, Spill, Read, EndOfStream, LoadState, Inspect, Close);

@@ -39,6 +39,8 @@ pub struct StorageSettings {
     /// It has a section of its own in agent.yaml.
     #[serde(skip)]
     pub provenance: ProvenanceSettings,
+    /// Store every record before it is sent, and let no commit gather. Light traffic then writes far more.
+    pub write_at_once: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

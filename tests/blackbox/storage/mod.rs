@@ -2,6 +2,7 @@
 
 mod crashes;
 mod damage;
+mod light;
 mod rules;
 mod space;
 

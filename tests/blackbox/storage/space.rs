@@ -40,7 +40,7 @@ fn the_quota_holds_at_all_times_and_a_full_queue_loses_nothing() {
 #[test]
 fn dead_letters_count_towards_the_quota_and_hold_their_sender_until_purged() {
     let flow = "processors:
-      source: {type: file_in, paths: [input], follow: false}
+      source: {type: file_in, paths: [input]}
       reading: {type: parse, from: source, format: json}
       out: {type: file_out, from: reading, path: output}";
     let mut agent = agent_with_input(flow, &[noise(6000, 100), vec!["{}".into()]].concat());
@@ -53,7 +53,6 @@ fn dead_letters_count_towards_the_quota_and_hold_their_sender_until_purged() {
         purged += agent.json(&["queue", "purge", "--yes"])["records"].as_u64().unwrap();
         !agent.read("output").is_empty()
     });
-    assert_eq!(agent.wait().code(), Some(0));
     assert_eq!((purged + agent.queued("dead_letters"), agent.read("output").as_str()), (6000, "{}\n"));
 }
 

@@ -50,6 +50,8 @@ pub struct Effects {
     pub state: Vec<StateChange>,
     /// To run once the batch is durable.
     pub after_commit: Vec<AfterCommit>,
+    /// A sender waits for that.
+    pub is_awaited: bool,
     /// How many records were received or created, and their size.
     pub made: (u64, u64),
 }
@@ -78,6 +80,7 @@ struct Work {
     output: Output,
     counters: Vec<(&'static str, u64)>,
     after_commit: Vec<AfterCommit>,
+    is_awaited: bool,
 }
 
 /// The processor's side.
@@ -266,8 +269,14 @@ impl Session {
         self.state.change(key, None);
     }
 
-    /// Runs a source's `action` once this batch and all before it are durable: the moment to acknowledge a sender.
+    /// Runs a source's `action` once this batch and all before it are safe: the moment to acknowledge a sender.
     pub fn after_commit(&mut self, action: impl FnOnce() + 'static) {
+        self.work.is_awaited = true;
+        self.tidy_after_commit(action);
+    }
+
+    /// Like [`Self::after_commit`], where nobody waits for the action, so that the commit may gather with later ones.
+    pub fn tidy_after_commit(&mut self, action: impl FnOnce() + 'static) {
         self.work.after_commit.push(Box::new(action));
     }
 }
@@ -315,7 +324,13 @@ impl Session {
         let work = take(&mut self.work);
         self.input.clear();
         work.counters.iter().for_each(|(name, more)| self.context.monitor.count(name, *more));
-        Ok(Effects { output: work.output, state, after_commit: work.after_commit, made: work.made })
+        Ok(Effects {
+            output: work.output,
+            state,
+            after_commit: work.after_commit,
+            is_awaited: work.is_awaited,
+            made: work.made,
+        })
     }
 
     /// Forgets all that was done, and gives the input back.

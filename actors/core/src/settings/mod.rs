@@ -52,6 +52,8 @@ pub struct Description {
     pub is_heavy: bool,
     /// A transform that does something outside the agent, and so is not run in a rehearsal unless that is asked for.
     pub has_side_effects: bool,
+    /// A sink that must see a record only once it is stored, and so keeps its id and offset through a crash.
+    pub needs_stored_records: bool,
     pub resources: Vec<Resource>,
 }
 
@@ -64,6 +66,7 @@ impl Default for Description {
             finite: false,
             starts_over: false,
             mirrors_peer: false,
+            needs_stored_records: false,
             is_heavy: false,
             has_side_effects: false,
             resources: Vec::new(),

@@ -174,8 +174,13 @@ impl Running {
             dead_letters: Key::new(&plan.flow, DEAD_LETTERS),
             unanchored: self.unanchored.actor.clone(),
         });
-        let queue =
-            plan.share_of(&step.name).map(|share| Inlet::Queue { queue: share.queue.clone(), limit: share.limit });
+        let is_prompt = step.role == Role::Sink && !step.description.needs_stored_records;
+        let sink = (is_prompt && !self.switches.holds(plan, &step.name)).then(|| outlets.context.monitor.clone());
+        let queue = plan.share_of(&step.name).map(|share| Inlet::Queue {
+            queue: share.queue.clone(),
+            limit: share.limit,
+            sink,
+        });
         let inlet = queue.or_else(|| self.start_instances(step, &outlets));
         Place { outlets, inlet, is_held: self.switches.holds(plan, &step.name) }
     }

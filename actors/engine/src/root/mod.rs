@@ -1,19 +1,22 @@
 //! The actor of a root: it collects the acks of its trees, commits them in order, and gives credit back.
 
 mod credit;
+mod pace;
 mod trees;
 
 use std::cell::Cell;
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use actix::{Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture};
+use actix::{Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, SpawnHandle, WrapFuture};
 use weirgate_core::Record;
 use weirgate_core::session::{Effects, Lane, Output, Route};
 use weirgate_store::{Commit, Key, Release, SpillVerdict, Store, failpoint, one_way_messages};
 
 use self::credit::{Credit, Loan};
+use self::pace::{LARGE_BYTES, Pace};
 use self::trees::{Next, Trees};
 use crate::wiring::{Anchor, Outlets, Step, new_edge};
 
@@ -39,12 +42,17 @@ pub struct Unanchored(pub Arc<Outlets>, pub Lane);
 /// Gives up the open trees. None of them has been acknowledged to its sender.
 struct Abandon;
 
-one_way_messages!(Ack, Unanchored, Abandon);
+/// Ends any gathering.
+struct Hurry;
+
+one_way_messages!(Ack, Unanchored, Abandon, Hurry);
 
 /// What the actor shares with the task that feeds it.
 struct Shared {
     credit: Credit,
     next_tree: Cell<u64>,
+    /// The shell waits for all to be committed.
+    is_hurried: Cell<bool>,
 }
 
 impl Shared {
@@ -57,7 +65,13 @@ impl Shared {
 pub struct RootActor {
     shared: Rc<Shared>,
     trees: Trees<Parked>,
+    /// The store has not yet given the last commit its place.
     is_committing: bool,
+    /// For each commit whose sender is not yet answered, how many trees it has and whether it is safe.
+    unanswered: VecDeque<(usize, bool)>,
+    answered: usize,
+    pace: Pace,
+    gathering: Option<SpawnHandle>,
     store: Store,
 }
 
@@ -82,25 +96,69 @@ impl RootActor {
             Some(Next::Spill(commit)) => self.spill(commit, context),
             None => {}
         }
-        if !self.is_committing
-            && let Some((commit, trees)) = self.trees.take_ready()
-        {
-            self.commit(commit, trees, context);
-            self.advance(context);
+        let Some(ready) = self.trees.ready().filter(|_| !self.is_committing) else { return };
+        let (now, bytes) = (Instant::now(), ready.bytes());
+        let is_light = self.store.spares_flash() && bytes < LARGE_BYTES && ready.spilled.is_empty();
+        let is_offered = is_light && ready.is_deliverable() && self.pace.chooses_delivery(ready.is_awaited, now);
+        // What a queue's reader passes on has waited once already.
+        let is_wanted = ready.is_awaited || ready.can_wait() || ready.release.is_some() && !ready.appends.is_empty();
+        let may_gather = is_light && !is_offered && !is_wanted && !self.shared.is_hurried.get();
+        if let Some(wait) = self.pace.gathers_for(now).filter(|_| may_gather && self.shared.credit.is_available()) {
+            self.gathering.get_or_insert_with(|| context.notify_later(Hurry, wait));
+            return;
+        }
+        let Some((commit, trees)) = self.trees.take_ready() else { return };
+        let has_gathered = self.gathering.take().is_some_and(|timer| context.cancel_future(timer));
+        self.is_committing = true;
+        self.unanswered.push_back((trees, false));
+        let number = self.answered + self.unanswered.len() - 1;
+        if is_offered {
+            self.offer(commit, number, context);
+        } else {
+            self.pace.note_stored(bytes, has_gathered && trees == 1, now);
+            self.commit(commit, number, context);
+        }
+        self.advance(context);
+    }
+
+    fn offer(&mut self, commit: Commit, number: usize, context: &mut Context<Self>) {
+        let store = self.store.clone();
+        let offered = async move { store.offer(commit).await };
+        context.spawn(offered.into_actor(self).map(move |offered, root, context| match offered {
+            Ok(Ok(safe)) => {
+                context.spawn(safe.into_actor(root).map(move |safe, root, _| _ = safe.map(|()| root.answer(number))));
+                root.is_committing = false;
+                root.advance(context);
+            }
+            Ok(Err(commit)) => {
+                root.pace.note_refusal(Instant::now());
+                root.pace.note_stored(commit.bytes(), false, Instant::now());
+                root.commit(*commit, number, context);
+            }
+            Err(_) => {}
+        }));
+    }
+
+    /// Senders are answered in order, though two sinks may deliver out of it.
+    fn answer(&mut self, number: usize) {
+        self.unanswered[number - self.answered].1 = true;
+        while let Some((trees, _)) = self.unanswered.pop_front_if(|(_, is_safe)| *is_safe) {
+            self.answered += 1;
+            self.pace.note_answer(Instant::now());
+            self.shared.credit.repay(trees);
+            _ = failpoint::reach("root.after_ack");
         }
     }
 
-    fn commit(&mut self, commit: Commit, trees: usize, context: &mut Context<Self>) {
-        self.is_committing = true;
+    fn commit(&mut self, commit: Commit, number: usize, context: &mut Context<Self>) {
         let store = self.store.clone();
         let committed = async move { store.commit(commit).await };
         context.spawn(committed.into_actor(self).map(move |committed, root, context| {
             // A closed store means that the agent is stopping: these trees stay unacknowledged.
             if committed.is_ok() {
                 root.is_committing = false;
+                root.answer(number);
                 root.advance(context);
-                root.shared.credit.repay(trees);
-                _ = failpoint::reach("root.after_ack");
             }
         }));
     }
@@ -149,6 +207,14 @@ impl Handler<Unanchored> for RootActor {
     }
 }
 
+impl Handler<Hurry> for RootActor {
+    type Result = ();
+
+    fn handle(&mut self, _: Hurry, context: &mut Context<Self>) {
+        self.advance(context);
+    }
+}
+
 impl Handler<Abandon> for RootActor {
     type Result = ();
 
@@ -171,8 +237,18 @@ impl Root {
     /// `limit` is the smallest share among the queues that its trees end in.
     pub fn start(store: Store, limit: u64) -> Self {
         let max_bytes = (limit / 2).clamp(1, credit::MAX_BYTES);
-        let shared = Rc::new(Shared { credit: Credit::new(max_bytes), next_tree: Cell::new(0) });
-        let actor = RootActor { shared: shared.clone(), trees: Trees::new(max_bytes / 2), is_committing: false, store };
+        let shared =
+            Rc::new(Shared { credit: Credit::new(max_bytes), next_tree: Cell::new(0), is_hurried: Cell::new(false) });
+        let actor = RootActor {
+            shared: shared.clone(),
+            trees: Trees::new(max_bytes / 2),
+            is_committing: false,
+            unanswered: VecDeque::new(),
+            answered: 0,
+            pace: Pace::default(),
+            gathering: None,
+            store,
+        };
         Self { actor: actor.start(), shared }
     }
 
@@ -182,7 +258,10 @@ impl Root {
     }
 
     pub async fn all_committed(&self) {
+        self.shared.is_hurried.set(true);
+        self.actor.do_send(Hurry);
         self.shared.credit.all_repaid().await;
+        self.shared.is_hurried.set(false);
     }
 
     /// Opens a tree with what the root's own session did.
@@ -191,7 +270,7 @@ impl Root {
         let mut step =
             self.shared.open_tree(self.actor.clone(), Loan { records, bytes, after_commit: effects.after_commit });
         step.commit.state = effects.state.into_iter().map(|change| (owner.clone(), change)).collect();
-        step.commit.release = release;
+        (step.commit.release, step.commit.is_awaited) = (release, effects.is_awaited);
         step.emit(outlets, effects.output);
         step.send();
     }

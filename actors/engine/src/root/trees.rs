@@ -87,6 +87,10 @@ impl<P> Trees<P> {
         (tree.is_spilling, tree.too_large) = (false, too_large);
     }
 
+    pub fn ready(&self) -> Option<&Commit> {
+        (self.ready.1 > 0).then_some(&self.ready.0)
+    }
+
     /// The complete trees as one commit, and how many they are.
     pub fn take_ready(&mut self) -> Option<(Commit, usize)> {
         (self.ready.1 > 0).then(|| take(&mut self.ready))

@@ -245,6 +245,11 @@ pub struct Receipt {
 }
 
 impl Receipt {
+    /// False while only QoS 0 messages are unacknowledged.
+    pub fn is_awaited(&self) -> bool {
+        !self.shared.client.borrow().inbox.owes_nothing()
+    }
+
     /// Says that the messages are safe.
     pub fn acknowledge(self) {
         self.shared.change().inbox.acknowledge(self.subscriber, self.last);

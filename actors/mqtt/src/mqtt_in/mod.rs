@@ -106,7 +106,8 @@ impl Source for MqttIn {
                 has_room
             });
             match receipt {
-                Some(receipt) => session.after_commit(|| receipt.acknowledge()),
+                Some(receipt) if receipt.is_awaited() => session.after_commit(|| receipt.acknowledge()),
+                Some(receipt) => session.tidy_after_commit(|| receipt.acknowledge()),
                 None if has_stored => {}
                 None => continue,
             }

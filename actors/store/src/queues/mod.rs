@@ -8,6 +8,7 @@
 //!   it succeeds. Nothing else is written before it.
 
 mod events;
+mod light;
 mod reading;
 mod recovery;
 mod space;
@@ -24,11 +25,12 @@ use weirgate_core::clock::from_micros;
 use weirgate_core::{Clock, Record};
 
 pub use self::events::{RawRows, ReadEvents, ReadRows, Walk, WriteArrears};
+use self::light::{Light, Tail};
 use self::writing::{Deferred, Transaction, Waiting};
 use crate::content::Volumes;
 use crate::damage::Damage;
 use crate::database::{self, Database, Extent, Fault, Pages};
-use crate::messages::{Close, Declare, EndOfStream, Inspect, LoadState, Read, Submit};
+use crate::messages::{Close, Declare, EndOfStream, Inspect, LoadState, Read, Submit, WriteReleases};
 use crate::{Key, QueueReport, Quota, Report, Share, one_way_messages};
 
 /// How long releases may wait, and how often a full or failing disk is tried again.
@@ -43,6 +45,7 @@ struct Queue {
     exists: bool,
     /// Batches that were just committed, for the reader to take without decoding: offset, records and bytes.
     fresh: VecDeque<(u64, Vec<Record>, u64)>,
+    tail: Tail,
     reader: Option<Read>,
     input_ended: bool,
     /// What is behind its position is to be deleted, not archived.
@@ -61,6 +64,7 @@ pub struct Queues {
     queues: BTreeMap<Key, Queue>,
     waiting: Vec<Waiting>,
     deferred: Deferred,
+    light: Light,
     /// A transaction whose outcome is unknown.
     in_doubt: Option<Transaction>,
     /// The last write failed, and the next is not tried before this.
@@ -100,6 +104,7 @@ impl Queues {
             queues: BTreeMap::from([(Key::PROVENANCE, Queue::default())]),
             waiting: Vec::new(),
             deferred: Deferred::default(),
+            light: Light::default(),
             in_doubt: None,
             resting_until: None,
             short_of_space: false,
@@ -149,8 +154,9 @@ impl Queues {
                 Err(fault) => self.recover(fault),
             }
         }
+        self.keep_promises();
         self.serve_readers();
-        let has_work = !self.waiting.is_empty() || !self.deferred.is_empty() || self.in_doubt.is_some();
+        let has_work = !self.waiting.is_empty() || self.unwritten_releases(None) > 0 || self.in_doubt.is_some();
         if has_work || self.problem.is_some() || self.wants_tidying() {
             self.flush_later(context);
         }
@@ -187,6 +193,17 @@ impl Handler<Submit> for Queues {
             self.waiting.push(Waiting::new(commit, reply));
         }
         self.flush_soon(context);
+    }
+}
+
+impl Handler<WriteReleases> for Queues {
+    type Result = ();
+
+    fn handle(&mut self, WriteReleases(queue, reply): WriteReleases, context: &mut Context<Self>) {
+        if self.unwritten_releases(Some(&queue)) > 0 {
+            self.flush(true, context);
+        }
+        _ = reply.send(());
     }
 }
 

@@ -69,7 +69,10 @@ impl Queues {
         let released = self.deferred.position(&read.queue).unwrap_or_default();
         let Some(queue) = self.queues.get_mut(&read.queue) else { return Ok(Page::default()) };
         let (from, mut until) = (read.from.max(queue.extent.position).max(released), queue.extent.end);
-        let mut page = Page { first: from, records: Vec::new(), queue_end: queue.extent.end };
+        let mut page = Page { first: from, records: Vec::new(), queue_end: queue.end() };
+        if let Some(unwritten) = queue.unwritten_from(from) {
+            return Ok(Page { records: unwritten.to_vec(), ..page });
+        }
         if read.wait != Wait::No {
             queue.fresh.retain(|(first, ..)| *first >= from);
             while let Some((_, records, _)) = queue.fresh.pop_front_if(|(first, records, _)| {
@@ -80,6 +83,7 @@ impl Queues {
             }
             until = queue.fresh.front().map_or(until, |(first, ..)| *first);
         }
+        let stored_end = queue.extent.end;
         if !page.records.is_empty() || from >= until {
             return Ok(page);
         }
@@ -87,7 +91,11 @@ impl Queues {
             match self.with_repair(|queues| queues.read_stored(&read.queue, from, until))? {
                 (stored, Some(row)) if stored.records.is_empty() => self.set_aside(&read.queue, row)?,
                 // What lay before the fresh batches is lost, and they are next.
-                (stored, _) if stored.records.is_empty() && until < page.queue_end => until = page.queue_end,
+                (stored, _) if stored.records.is_empty() && until < stored_end => until = stored_end,
+                (stored, _) if stored.records.is_empty() && stored_end < page.queue_end => {
+                    let unwritten = self.queue(&read.queue).unwritten_from(stored_end).unwrap_or_default();
+                    return Ok(Page { first: stored_end, records: unwritten.to_vec(), ..page });
+                }
                 (stored, _) => return Ok(Page { queue_end: page.queue_end, ..stored }),
             }
         }

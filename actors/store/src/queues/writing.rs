@@ -69,6 +69,10 @@ impl Deferred {
         self.positions.is_empty()
     }
 
+    pub fn event_count(&self) -> usize {
+        self.events.len()
+    }
+
     pub fn position(&self, queue: &Key) -> Option<u64> {
         self.positions.get(queue).copied()
     }
@@ -81,6 +85,8 @@ pub struct Transaction {
     pub extents: BTreeMap<Key, Extent>,
     /// Uses of content files that end with it.
     pub freed_files: Vec<u64>,
+    /// How many of its first rows are unwritten tails. The rows of its commits follow.
+    pub tail_rows: usize,
     commits: Vec<Waiting>,
     events: Vec<Event>,
     dropped: Vec<(Key, u64)>,
@@ -142,12 +148,13 @@ impl Queues {
         if shortage.is_some() || (transaction.commits.is_empty() && self.deferred.is_empty()) {
             self.set_problem(shortage);
         }
-        let behind = |(key, position): (&Key, &u64)| {
-            position.saturating_sub(self.queues.get(key).map_or(0, |queue| queue.extent.position))
-        };
-        let releases_are_due = self.deferred.positions.iter().map(behind).sum::<u64>() >= UNWRITTEN_RELEASES;
-        if transaction.commits.is_empty() && self.waiting.is_empty() && !timer_fired && !releases_are_due {
-            return Ok(());
+        if transaction.commits.is_empty() {
+            let (releases, is_late) = (self.unwritten_releases(None), self.is_delivery_late());
+            let makes_room = !self.waiting.is_empty() && (releases > 0 || self.short_of_space);
+            if !(timer_fired || makes_room || releases >= UNWRITTEN_RELEASES || is_late || self.are_arrears_due()) {
+                return Ok(());
+            }
+            self.add_tails(is_late, transaction);
         }
         for (queue, position) in self.deferred.positions.clone() {
             self.move_position(&queue, position, transaction);
@@ -164,8 +171,18 @@ impl Queues {
         }
         if transaction.writes.is_empty() {
             self.deferred = Deferred::default();
+            self.forget_written_tails();
         }
         Ok(())
+    }
+
+    /// How many stored records, of one queue or of all, a crash would send again.
+    pub(super) fn unwritten_releases(&self, of: Option<&Key>) -> u64 {
+        let behind = |(key, position): (&Key, &u64)| {
+            let extent = self.queues.get(key).filter(|_| of.is_none_or(|queue| queue == key))?.extent;
+            extent.end.min(*position).checked_sub(extent.position)
+        };
+        self.deferred.positions.iter().filter_map(behind).sum()
     }
 
     /// Whether the commit fits its queues' shares, the quota and the disk. If so, room has been made for it.
@@ -252,6 +269,9 @@ impl Queues {
     }
 
     fn add_commit(&mut self, mut commit: Waiting, transaction: &mut Transaction) {
+        if transaction.commits.is_empty() {
+            self.add_tails(true, transaction);
+        }
         for (queue, row) in take(&mut commit.rows) {
             self.add_row(queue, row, transaction);
         }
@@ -263,7 +283,7 @@ impl Queues {
         transaction.commits.push(commit);
     }
 
-    fn add_row(&mut self, queue: Key, row: Row, transaction: &mut Transaction) {
+    pub(super) fn add_row(&mut self, queue: Key, row: Row, transaction: &mut Transaction) {
         let extent = self.touch(&queue, transaction);
         let (first, bytes_before) = (extent.end, extent.end_mark);
         (extent.end, extent.end_mark) = (first + row.count, bytes_before + row.size());
@@ -291,10 +311,11 @@ impl Queues {
 
     /// Puts the commits of a transaction that was certainly not written back in line.
     fn take_back(&mut self, transaction: Transaction) {
-        let mut rows = transaction.writes.into_iter().filter_map(|write| match write {
+        let rows = transaction.writes.into_iter().filter_map(|write| match write {
             Write::Append { queue, row, .. } => Some((queue, row)),
             _ => None,
         });
+        let mut rows = rows.skip(transaction.tail_rows);
         for mut commit in transaction.commits {
             commit.rows = rows.by_ref().take(commit.records.len()).collect();
             self.waiting.push(commit);
@@ -310,7 +331,7 @@ impl Queues {
             }
         }
         transaction.freed_files.into_iter().for_each(|file| self.volumes.end_use(file));
-        let mut rows = rows.into_iter();
+        let mut rows = rows.into_iter().skip(transaction.tail_rows);
         for commit in transaction.commits {
             _ = commit.reply.send(());
             for (records, (queue, first)) in commit.records.into_iter().zip(&mut rows) {
@@ -333,6 +354,7 @@ impl Queues {
             .positions
             .retain(|key, position| queues.get(key).is_some_and(|it| it.extent.position < *position));
         self.deferred.events.drain(..transaction.deferred_events.min(self.deferred.events.len()));
+        self.forget_written_tails();
         self.resting_until = None;
         if !self.short_of_space {
             self.set_problem(None);
