@@ -14,6 +14,7 @@ use weirgate_store::{DEAD_LETTERS, DataFolder, InUse, Store};
 
 use crate::commands::{Command, Commands, Status};
 use crate::config::Config;
+use crate::fleet::device::Attendance;
 use crate::flows::{Flow, Flows};
 use crate::{control, footprint, identity, systemd};
 
@@ -25,6 +26,7 @@ const STOP_DEADLINE: Duration = Duration::from_secs(10);
 pub struct Agent {
     pub commands: Rc<Commands>,
     pub engine: Engine,
+    flows: Rc<Flows>,
     store: Store,
     _control: Option<control::Server>,
     _folder: Option<DataFolder>,
@@ -48,13 +50,13 @@ impl Agent {
         let (clock, device) = (Clock::system(), config.device());
         let store = Store::open(config.store_folder(), &config.settings.storage, clock.clone()).await?;
         let engine = Engine::start(store.clone(), device, clock);
-        let flows = Rc::new(Flows::new(config.clone(), registry, engine.clone(), flow_file));
-        let commands = Rc::new(Commands::new(config, store.clone(), Some(flows)));
+        let flows = Rc::new(Flows::new(config.clone(), registry, engine.clone(), flow_file)?);
+        let commands = Rc::new(Commands::new(config, store.clone(), Some(flows.clone())));
         let control = folder.as_ref().and_then(|folder| {
             let server = control::Server::start(folder.path(), commands.clone());
             server.inspect_err(|error| tracing::warn!("`weirgate status` will not reach this agent: {error}")).ok()
         });
-        Ok(Self { commands, engine, store, _control: control, _folder: folder })
+        Ok(Self { commands, engine, flows, store, _control: control, _folder: folder })
     }
 
     /// Stops the flow and closes the store. Gives the status at the end.
@@ -67,14 +69,27 @@ impl Agent {
     }
 }
 
+/// What an agent runs first.
+pub enum FirstFlow {
+    Checked(Box<Flow>),
+    /// In a fleet: the last good push, or else this file, or else nothing.
+    OfFleet(PathBuf),
+}
+
 /// Runs until the flow is finished or a signal comes. `restart` makes the sources start over.
-pub async fn run(config: Rc<Config>, registry: Rc<Registry>, flow: Flow, restart: bool) -> Result<()> {
+pub async fn run(config: Rc<Config>, registry: Rc<Registry>, first: FirstFlow, restart: bool) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (hangup, began) = (signal(SignalKind::hangup())?, Instant::now());
     footprint::release_code();
-    let agent = Agent::open(&config, registry, flow.file.path.clone()).await?;
-    let (commands, plan) = (agent.commands.clone(), &flow.plan);
-    let (flows, turn) = (commands.flows()?, commands.turn().await);
+    let (path, checked) = match first {
+        FirstFlow::Checked(flow) => (flow.file.path.clone(), Some(*flow)),
+        FirstFlow::OfFleet(path) => (path, None),
+    };
+    let agent = Agent::open(&config, registry, path).await?;
+    let (commands, flows) = (agent.commands.clone(), agent.flows.clone());
+    let turn = commands.turn().await;
+    let flow = checked.or_else(|| Some(flows.membership.as_ref()?.flow_at_start(&flows))).unwrap_or_else(Flow::none);
+    let plan = &flow.plan;
     if restart {
         let has_state = |step: &&Step| matches!(step.role, Role::Source | Role::StatefulTransform);
         forget_state(&agent.store, plan, plan.steps.iter().filter(has_state)).await?;
@@ -83,12 +98,15 @@ pub async fn run(config: Rc<Config>, registry: Rc<Registry>, flow: Flow, restart
     tracing::info!("running {} processors as {}, with queues in {place}", plan.steps.len(), config.device().id);
     footprint::release_code();
     flows.switch_to(flow).await.context("cannot start the flow")?;
+    let attendance = Attendance::join(&commands, &flows, &agent.store).await?;
+    let is_in_fleet = attendance.is_some();
     drop(turn);
     agent.commands.warn_of_unread_queues().await?;
     let service = systemd::Service::ready(&agent.engine, &agent.store);
     footprint::release_code();
     let has_finished = tokio::select! {
-        () = agent.engine.finished() => true,
+        // A device stays in reach after a job.
+        () = agent.engine.finished(), if !is_in_fleet => true,
         () = reload_at_each(hangup, &commands) => false,
         _ = terminate.recv() => false,
         _ = interrupt.recv() => false,
@@ -100,6 +118,9 @@ pub async fn run(config: Rc<Config>, registry: Rc<Registry>, flow: Flow, restart
         std::process::exit(1);
     });
     let _turn = commands.turn().await;
+    if let Some(attendance) = attendance {
+        attendance.leave().await;
+    }
     let (status, flow) = (agent.stop().await?, flows.running());
     let names = |role: Role| flow.plan.steps.iter().filter(move |step| step.role == role);
     let total = |role, figure: fn(&weirgate_core::monitor::Totals) -> u64| {
@@ -117,7 +138,7 @@ pub async fn run(config: Rc<Config>, registry: Rc<Registry>, flow: Flow, restart
     if has_finished && read == 0 && !restart {
         tracing::info!("there was nothing new to read; `--restart` reads everything again");
     }
-    if flow.plan.is_job() && !has_finished {
+    if flow.plan.is_job() && !has_finished && !is_in_fleet {
         bail!("the job was stopped before its end; run it again to go on from there");
     }
     Ok(())
@@ -127,7 +148,9 @@ async fn reload_at_each(mut hangup: Signal, commands: &Rc<Commands>) {
     while hangup.recv().await.is_some() {
         let commands = commands.clone();
         // As a task, so that a stop cannot leave a change half made.
-        if let Ok(Err(error)) = actix::spawn(async move { commands.execute(Command::Reload).await }).await {
+        if let Ok(Err(error)) =
+            actix::spawn(async move { commands.execute(Command::Reload { local: false }).await }).await
+        {
             tracing::error!("cannot reload: {error:#}");
         }
     }

@@ -6,12 +6,15 @@ use std::sync::Arc;
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use weirgate_core::settings::{self, Findings, IndexMap, Node, Objections, Scope, Shape, SourceFile, Unset};
+use weirgate_core::settings::{
+    self, Finding, Findings, IndexMap, Node, Objections, Resource, Scope, Shape, SourceFile, Unset,
+};
 use weirgate_core::{Device, FilePath, Registry, Settings, Text, Value};
 use weirgate_engine::plan::{self, Plan, Surroundings};
 use weirgate_store::provenance::ProvenanceSettings;
 use weirgate_store::{Quota, StorageSettings};
 
+use crate::fleet::{Allow, FleetSettings};
 use crate::flows::Redactor;
 use crate::identity;
 use crate::logging::LogSettings;
@@ -37,6 +40,8 @@ pub struct AgentSettings {
     pub storage: StorageSettings,
     provenance: ProvenanceSettings,
     pub log: LogSettings,
+    pub fleet: Option<FleetSettings>,
+    pub allow: Allow,
     /// Named connections, which a flow uses like those in its own file.
     #[serde(rename = "connections")]
     _connections: IndexMap<String, Value>,
@@ -60,6 +65,8 @@ impl Settings for AgentSettings {
 
 pub struct Config {
     pub settings: AgentSettings,
+    /// Where agent.yaml is, if there is one.
+    pub path: Option<PathBuf>,
     pub data_dir: PathBuf,
     pub default_flow: PathBuf,
     pub redactor: Redactor,
@@ -71,11 +78,18 @@ impl Config {
     pub fn load(named: Option<&Path>, data_dir: Option<&Path>) -> Result<Self> {
         let path = named.or_else(|| USUAL_PLACES.into_iter().map(Path::new).find(|path| path.exists()));
         let redactor = Redactor::default();
-        let (settings, connections) = path.map(|path| read(path, &redactor)).transpose()?.unwrap_or_default();
+        let (settings, connections, fleet) = path.map(|path| read(path, &redactor)).transpose()?.unwrap_or_default();
         let data_dir = data_dir.or(settings.data_dir.as_deref()).unwrap_or(Path::new("weirgate-data")).to_owned();
         let beside = || path.and_then(Path::parent).unwrap_or(Path::new("")).join("flow.yaml");
         let default_flow = settings.flow.as_deref().map_or_else(beside, Path::to_owned);
-        Ok(Self { settings, data_dir, default_flow, redactor, connections })
+        let mut config = Self { settings, path: path.map(Into::into), data_dir, default_flow, redactor, connections };
+        // It comes last, since its topics and client id hold the device's id.
+        if let Some(fleet) = fleet {
+            let (device, mut findings) = (config.device(), Findings::default());
+            let fleet = FleetSettings::read(fleet, config.connections.as_mut(), &device, &mut findings);
+            config.settings.fleet = Some(fleet.ok_or(findings)?);
+        }
+        Ok(config)
     }
 
     /// `None` when everything is kept in memory.
@@ -93,13 +107,36 @@ impl Config {
 
     /// Gives the plan and its warnings. Mistakes come back as [`Findings`].
     pub fn plan(&self, flow: &Arc<SourceFile>, registry: &Registry) -> Result<(Plan, Findings)> {
+        self.plan_parsed(Node::parse(flow), registry, &|_| Ok(()))
+    }
+
+    /// `may_read` is asked about each environment variable.
+    pub fn plan_parsed(
+        &self,
+        flow: Result<Node, Finding>,
+        registry: &Registry,
+        may_read: &dyn Fn(&str) -> Result<(), Unset>,
+    ) -> Result<(Plan, Findings)> {
         let (device, quota) = (self.device(), Quota::new(&self.settings.storage, self.store_folder())?);
-        let variable = |name: &str| variable(name, &self.redactor);
+        let variable = |name: &str| may_read(name).and_then(|()| variable(name, &self.redactor));
         let surroundings =
             Surroundings { registry, device, connections: self.connections.as_ref(), quota, variable: &variable };
-        match plan::load(flow, &surroundings) {
-            (Some(plan), warnings) => Ok((plan, warnings)),
-            (None, mistakes) => Err(mistakes.into()),
+        let (plan, mut findings) = plan::load_parsed(flow, &surroundings);
+        plan.iter().for_each(|plan| self.check_client_ids(plan, &mut findings));
+        match plan.filter(|_| findings.errors() == 0) {
+            Some(plan) => Ok((plan, findings)),
+            None => Err(findings.into()),
+        }
+    }
+
+    fn check_client_ids(&self, plan: &Plan, findings: &mut Findings) {
+        let Some(fleet) = &self.settings.fleet else { return };
+        for own in Scope::new(&self.device()).enter(|| fleet.connection.resources()).0 {
+            let evicts = |it: &Resource| it.name == own.name && it.terms != own.terms;
+            for step in plan.steps.iter().filter(|step| step.description.resources.iter().any(evicts)) {
+                let mistake = Finding::error(&step.name_span, format!("the management link uses {} too", own.name));
+                findings.push(mistake.help("set another `client_id`, or share a connection of agent.yaml by name"));
+            }
         }
     }
 }
@@ -108,7 +145,8 @@ fn variable(name: &str, redactor: &Redactor) -> Result<String, Unset> {
     std::env::var(name).inspect(|value| redactor.note(name, value)).map_err(|_| Unset::Missing)
 }
 
-fn read(path: &Path, redactor: &Redactor) -> Result<(AgentSettings, Option<Node>)> {
+/// Gives the settings, and what is written under `connections` and `fleet`.
+fn read(path: &Path, redactor: &Redactor) -> Result<(AgentSettings, Option<Node>, Option<Node>)> {
     let mut findings = Findings::default();
     let node = Node::parse(&SourceFile::read(path)?).map_err(|mistake| findings.push(mistake));
     let read = node.ok().and_then(|mut node| {
@@ -116,10 +154,11 @@ fn read(path: &Path, redactor: &Redactor) -> Result<(AgentSettings, Option<Node>
         spell_out(&mut node, "storage", "memory", ("memory", "true"));
         spell_out(&mut node, "provenance", "off", ("enabled", "false"));
         spell_out(&mut node, "provenance", "on", ("enabled", "true"));
+        let fleet = node.take(|key| key == "fleet").get("fleet").filter(|fleet| !fleet.is_null()).cloned();
         let (settings, _) = Scope::default().enter(|| settings::read_checked(&node, &mut findings));
         let mut settings: AgentSettings = settings?;
         settings.storage.provenance = settings.provenance.clone();
-        Some((settings, node.get("connections").cloned()))
+        Some((settings, node.get("connections").cloned(), fleet))
     });
     read.filter(|_| findings.errors() == 0).ok_or_else(|| findings.into())
 }

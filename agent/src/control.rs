@@ -8,25 +8,17 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
-use serde::{Deserialize, Serialize};
+use anyhow::{Result, ensure};
+use serde::Serialize;
 use serde_json::value::RawValue;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinHandle;
 
-use crate::commands::{Command, Commands, WrongCall};
+use crate::commands::{Answer, Command, Commands};
 
 const FILE_NAME: &str = "control.sock";
 const MAX_COMMAND_BYTES: u64 = 8 << 20;
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Answer {
-    Ok(Box<RawValue>),
-    WrongCall(String),
-    Failed(String),
-}
 
 /// A socket's path may have about a hundred bytes, so a deep folder is reached through its descriptor.
 fn short_path(folder: &Path) -> io::Result<(PathBuf, Option<File>)> {
@@ -76,15 +68,8 @@ async fn serve(client: UnixStream, commands: Rc<Commands>) -> Result<()> {
         let mut line = Vec::new();
         (&mut client).take(MAX_COMMAND_BYTES).read_until(b'\n', &mut line).await?;
         ensure!(line.ends_with(b"\n"));
-        let answer = match serde_json::from_slice(&line) {
-            Err(error) => Answer::WrongCall(format!("the agent does not know this command: {error}")),
-            Ok(command) => match commands.execute(command).await {
-                Ok(answer) => Answer::Ok(answer),
-                Err(error) if error.is::<WrongCall>() => Answer::WrongCall(format!("{error:#}")),
-                Err(error) => Answer::Failed(format!("{error:#}")),
-            },
-        };
-        send(client.get_mut(), &answer).await?;
+        let outcome = async { commands.execute(Command::read(&line)?).await };
+        send(client.get_mut(), &Answer::from(outcome.await)).await?;
     }
 }
 
@@ -106,10 +91,6 @@ impl Client {
         send(self.0.get_mut(), command).await?;
         let mut line = Vec::new();
         ensure!(self.0.read_until(b'\n', &mut line).await? > 0, "the agent stopped before it answered");
-        match serde_json::from_slice(&line)? {
-            Answer::Ok(answer) => Ok(answer),
-            Answer::WrongCall(message) => Err(WrongCall(message).into()),
-            Answer::Failed(message) => Err(anyhow!(message)),
-        }
+        Answer::read(&line)
     }
 }

@@ -7,6 +7,7 @@ mod config;
 mod control;
 #[cfg(feature = "demo")]
 mod demo;
+mod fleet;
 mod flows;
 mod footprint;
 mod identity;

@@ -5,6 +5,7 @@ mod configs;
 #[cfg(feature = "demo")]
 mod demo;
 mod files;
+mod fleet;
 mod generated;
 mod mqtt;
 mod operating;

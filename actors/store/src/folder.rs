@@ -53,7 +53,7 @@ impl DataFolder {
 }
 
 /// Syncs each new folder's parent too, or a power cut could take the folder with all that was synced inside it.
-pub(crate) fn create_private(path: &Path) -> io::Result<()> {
+pub fn create_private(path: &Path) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let new = path.ancestors().take_while(|folder| !folder.exists()).count();
     DirBuilder::new().recursive(true).mode(0o700).create(&path)?;

@@ -27,7 +27,7 @@ use weirgate_core::content::ContentStore;
 use weirgate_core::session::State;
 
 use self::content::{ContentRepository, SharedVolumes, Volumes};
-pub use self::folder::{DataFolder, InUse, write_atomically};
+pub use self::folder::{DataFolder, InUse, create_private, write_atomically};
 pub use self::key::{DEAD_LETTERS, Key, MAIN_FLOW};
 pub use self::messages::*;
 use self::provenance::Provenance;

@@ -1,14 +1,16 @@
 //! `weirgate check`, and the same check before a run.
 
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use weirgate_core::Registry;
 use weirgate_core::settings::{Findings, SourceFile};
 
 use super::{counted, print_json, wrong_call};
+use crate::agent::FirstFlow;
 use crate::config::Config;
+use crate::fleet::PublicKey;
 use crate::flows::{Flow, Redactor, Remark};
 
 pub fn load(config: &Config, flow: Option<&Path>, registry: &Registry) -> Result<Flow> {
@@ -18,6 +20,15 @@ pub fn load(config: &Config, flow: Option<&Path>, registry: &Registry) -> Result
     };
     let file = SourceFile::read(flow.unwrap_or(&config.default_flow)).map_err(hint);
     file.and_then(|file| Flow::local(file, config, registry)).map_err(wrong_call)
+}
+
+/// A device in a fleet starts with a flow file that is wrong or missing too, so that a push can mend it.
+pub fn first_flow(config: &Config, flow: Option<PathBuf>, registry: &Registry) -> Result<FirstFlow> {
+    let Some(fleet) = &config.settings.fleet else {
+        return Ok(FirstFlow::Checked(Box::new(load(config, flow.as_deref(), registry)?)));
+    };
+    fleet.trusted_keys.iter().try_for_each(|path| PublicKey::read(path).map(drop)).map_err(wrong_call)?;
+    Ok(FirstFlow::OfFleet(flow.unwrap_or_else(|| config.default_flow.clone())))
 }
 
 pub fn report(loaded: Result<Flow>, json: bool, out: &mut impl Write) -> Result<()> {

@@ -13,6 +13,7 @@ use weirgate_store::{DataFolder, InUse, Store};
 use crate::commands::{Command, Commands, WrongCall};
 use crate::config::Config;
 use crate::control::Client;
+use crate::fleet::operator::Remote;
 use crate::logging::{self, Level, LogSettings};
 
 /// An agent that is starting or stopping holds the folder, and does not answer.
@@ -21,6 +22,8 @@ const PATIENCE: Duration = Duration::from_secs(15);
 pub enum Door {
     Running(Client),
     Stopped(Box<Commands>, Store, DataFolder),
+    /// The device with this id, through its fleet's broker.
+    Remote(Box<Remote>, String),
 }
 
 impl Door {
@@ -37,6 +40,7 @@ impl Door {
         let answer = match self {
             Self::Running(client) => client.call(&command).await?,
             Self::Stopped(commands, ..) => commands.execute(command).await?,
+            Self::Remote(remote, device) => remote.call(device, &command).await?,
         };
         serde_json::from_str(answer.get()).context("cannot read the agent's answer; is it another version?")
     }

@@ -2,6 +2,7 @@
 
 mod check;
 mod door;
+mod fleet;
 mod operate;
 mod provenance;
 mod queue;
@@ -67,6 +68,8 @@ enum Action {
     Demo,
     #[command(flatten)]
     Operate(operate::Action),
+    /// Push flows to many devices, and operate them, through their MQTT broker
+    Fleet(Box<fleet::Fleet>),
     /// Describe the settings of every processor type, or of one
     Reference {
         #[arg(value_name = "TYPE")]
@@ -114,10 +117,10 @@ impl Cli {
         match self.action {
             Action::Run { flow, restart, log_level, log_format } => {
                 let config = config()?;
-                let local = check::load(&config, flow.as_deref(), registry)?;
+                let first = check::first_flow(&config, flow, registry)?;
                 let LogSettings { level, format } = config.settings.log;
                 logging::start(LogSettings { level: log_level.unwrap_or(level), format: log_format.unwrap_or(format) });
-                agent::run(Rc::new(config), registry.clone(), local, restart).await?;
+                agent::run(Rc::new(config), registry.clone(), first, restart).await?;
             }
             Action::Check { flow } => {
                 let loaded = config().and_then(|config| check::load(&config, flow.as_deref(), registry));
@@ -128,6 +131,7 @@ impl Cli {
             Action::Operate(action) => {
                 Door::with(&config()?, async |door| action.run(door, self.json, out).await).await?
             }
+            Action::Fleet(fleet) => fleet.run(self.json, out).await?,
             Action::Reference { kind } => {
                 write!(out, "{}", reference::markdown(registry, kind.as_deref()).map_err(wrong_call)?)?
             }

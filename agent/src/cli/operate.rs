@@ -26,7 +26,11 @@ pub enum Action {
     #[command(subcommand)]
     Provenance(provenance::Action),
     /// Read the flow file again, and change only what differs; SIGHUP does the same
-    Reload,
+    Reload {
+        /// Go back to the device's own flow file, even if a pushed flow is running
+        #[arg(long)]
+        local: bool,
+    },
     /// Show the running flow, try another on recent input, or replace it
     #[command(subcommand)]
     Flow(FlowAction),
@@ -63,7 +67,7 @@ impl Action {
             Self::Status => status::show(door, json, out).await,
             Self::Queue(action) => action.run(door, json, out).await,
             Self::Provenance(action) => action.run(door, json, out).await,
-            Self::Reload => apply(door, Command::Reload, json, out).await,
+            Self::Reload { local } => apply(door, Command::Reload { local }, json, out).await,
             Self::Flow(FlowAction::Apply { flow }) => {
                 apply(door, Command::FlowApply { text: read(flow)? }, json, out).await
             }
@@ -99,16 +103,18 @@ async fn try_flow(door: &mut Door, text: String, json: bool, out: &mut impl Writ
     if json {
         print_json(out, &checked)?;
     } else {
-        let findings = checked.findings.iter().map(|it| format!("{}: {it}", it.severity));
-        for line in findings.chain(checked.dry_run.iter().flat_map(describe_dry_run)) {
-            writeln!(out, "{}", printable(&line))?;
-        }
+        describe_check(&checked).iter().try_for_each(|line| writeln!(out, "{}", printable(line)))?;
     }
     ensure!(checked.valid, WrongCall("the flow is not valid".into()));
     Ok(())
 }
 
-pub fn describe_dry_run(run: &DryRun) -> Vec<String> {
+pub fn describe_check(checked: &Checked) -> Vec<String> {
+    let findings = checked.findings.iter().map(|it| format!("{}: {it}", it.severity));
+    findings.chain(checked.dry_run.iter().flat_map(describe_dry_run)).collect()
+}
+
+fn describe_dry_run(run: &DryRun) -> Vec<String> {
     let verdict = format!("{} of {} would end differently", run.differing, counted(run.inputs, "recent record"));
     let mut lines = vec![run.difference.to_string(), verdict];
     lines.extend(run.untried.iter().map(|source| format!("  {source} has no recent input to try")));

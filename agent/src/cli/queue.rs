@@ -1,11 +1,10 @@
 //! `weirgate queue`.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use base64::write::EncoderWriter;
 use clap::Subcommand;
 use serde_json::Value;
 use weirgate_core::Text;
@@ -59,10 +58,13 @@ impl Action {
                 return if json { print_json(out, &status.queues) } else { status::print_queues(&status, out) };
             }
             Self::Peek { selection, limit } => return peek(door, &selection, limit, json, out).await,
-            Self::Export(selection) => return each(door, &selection, usize::MAX, |record| export(record, out)).await,
+            Self::Export(selection) => {
+                let visit = async |door: &mut Door, from, record| export(door, &selection, from, record, out).await;
+                return each(door, &selection, usize::MAX, visit).await;
+            }
             Self::Purge { selection, yes: false } => {
                 let mut count = 0;
-                each(door, &selection, usize::MAX, |_| {
+                each(door, &selection, usize::MAX, async |_, _, _| {
                     count += 1;
                     Ok(())
                 })
@@ -78,29 +80,35 @@ impl Action {
             return print_json(out, &moved);
         }
         writeln!(out, "{} {verb}", counted(moved.records, "record"))?;
-        moved.left.iter().try_for_each(|(why, count)| Ok(writeln!(out, "{} left: {why}", counted(*count, "record"))?))
+        moved
+            .left
+            .iter()
+            .try_for_each(|(why, count)| Ok(writeln!(out, "{} left: {}", counted(*count, "record"), printable(why))?))
     }
 }
 
-/// Visits the matching records that are in the queue when it starts.
+/// Visits the matching records that are in the queue when it starts, each with the offset of its page.
 async fn each(
     door: &mut Door,
     selection: &Selection,
     mut limit: usize,
-    mut visit: impl FnMut(QueuedRecord) -> Result<()>,
+    mut visit: impl AsyncFnMut(&mut Door, u64, QueuedRecord) -> Result<()>,
 ) -> Result<()> {
     let (mut from, mut end) = (0, u64::MAX);
     while limit > 0 && from < end {
         let page: Records = door.call(Command::QueueRead { selection: selection.clone(), from, limit }).await?;
-        (from, end, limit) = (page.next, end.min(page.end), limit - page.records.len());
-        page.records.into_iter().try_for_each(&mut visit)?;
+        (end, limit) = (end.min(page.end), limit.saturating_sub(page.records.len()));
+        for record in page.records {
+            visit(door, from, record).await?;
+        }
+        from = page.next;
     }
     Ok(())
 }
 
 async fn peek(door: &mut Door, selection: &Selection, limit: usize, json: bool, out: &mut impl Write) -> Result<()> {
     let mut records = Vec::new();
-    each(door, selection, limit, |record| {
+    each(door, selection, limit, async |_, _, record| {
         records.push(record);
         Ok(())
     })
@@ -141,14 +149,28 @@ pub fn print_record(record: QueuedRecord, is_dead: bool, most: usize, out: &mut 
     Ok(())
 }
 
-/// Large content is streamed into the line, so that an export is complete in itself.
-fn export(mut record: QueuedRecord, out: &mut impl Write) -> Result<()> {
-    let file = record.content_file.take();
+/// Large content is streamed into the line, so that an export is complete in itself. It comes through the door, as
+/// its file may be on another machine.
+async fn export(
+    door: &mut Door,
+    queue: &Selection,
+    from: u64,
+    mut record: QueuedRecord,
+    out: &mut impl Write,
+) -> Result<()> {
+    let is_large = record.content_file.take().is_some();
     let line = serde_json::to_string(&record)?;
-    let Some(path) = file else { return Ok(writeln!(out, "{line}")?) };
-    let mut file = File::open(&path).with_context(|| format!("cannot read the content of {}", record.id))?;
+    if !is_large {
+        return Ok(writeln!(out, "{line}")?);
+    }
     write!(out, "{},\"content_base64\":\"", line.strip_suffix('}').unwrap_or_default())?;
-    let mut encoder = EncoderWriter::new(out, &STANDARD);
-    io::copy(&mut file, &mut encoder)?;
-    Ok(writeln!(encoder.finish()?, "\"}}")?)
+    let (selection, mut at) = (Selection { ids: vec![record.id], ..queue.clone() }, 0);
+    loop {
+        let piece: String = door.call(Command::QueueContent { selection: selection.clone(), from, at }).await?;
+        if piece.is_empty() {
+            return Ok(writeln!(out, "\"}}")?);
+        }
+        at += STANDARD.decode(&piece)?.len() as u64;
+        out.write_all(piece.as_bytes())?;
+    }
 }

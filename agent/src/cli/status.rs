@@ -12,6 +12,8 @@ use super::door::Door;
 use super::table::{self, age, duration, grouped};
 use super::{counted, print_json};
 use crate::commands::{Command, QueueStatus, Status};
+use crate::fleet::protocol::Standing;
+use crate::flows::Origin;
 
 pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<()> {
     let status: Status = door.call(Command::Status).await?;
@@ -26,7 +28,12 @@ pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<(
         (false, None) => "not running".into(),
     };
     let (used, max) = (ByteSize(status.storage.used_bytes), ByteSize(status.storage.max_bytes));
-    writeln!(out, "{} is {state}; storage holds {used} of {max}\n", status.id)?;
+    writeln!(out, "{} is {state}; storage holds {used} of {max}", printable(&status.id))?;
+    if let Some(fleet) = &status.fleet {
+        let trial = if fleet.standing.on_trial { ", on trial" } else { "" };
+        writeln!(out, "its flow is {}{trial}", flow_name(&fleet.standing))?;
+    }
+    writeln!(out)?;
     if !status.flow.processors.is_empty() {
         let heading = ["PROCESSOR", "TYPE", "IN", "OUT", "DROPPED", "FAILED", "IN/S", "OUT/S", "WAIT IN", "WAIT OUT"];
         table::print(out, &heading, 2, status.flow.processors.iter().map(processor_row).collect())?;
@@ -57,10 +64,33 @@ pub fn print_queues(status: &Status, out: &mut impl Write) -> Result<()> {
     Ok(table::print(out, &["QUEUE", "RECORDS", "SIZE", "LIMIT", "OLDEST"], 1, status.queues.iter().map(row).collect())?)
 }
 
+pub fn flow_name(standing: &Standing) -> String {
+    match standing.origin {
+        Origin::None => "none".into(),
+        Origin::Local => "local".into(),
+        Origin::Pushed => standing.version.to_string(),
+    }
+}
+
+/// A rejection is old news once a later version is in force.
+pub fn fleet_notes(Standing { version, rejected, stuck, refused, .. }: &Standing) -> Vec<String> {
+    let stuck = stuck.iter().map(|it| match it.version {
+        0 => format!("cannot run its own flow: {}", it.reason),
+        version => format!("cannot run version {version}: {}", it.reason),
+    });
+    let rejected = rejected.first().filter(|it| it.version > *version);
+    let rejected = rejected.map(|it| format!("rejected version {}: {}", it.version, it.reason));
+    stuck.chain(rejected).chain(refused.iter().map(|reason| format!("refused a push: {reason}"))).collect()
+}
+
 /// What an operator should know, the most pressing first.
 fn notes(status: &Status) -> Vec<String> {
     let mut notes: Vec<_> = status.storage.problem.iter().map(|problem| format!("storage: {problem}")).collect();
     notes.extend(status.storage.damage.iter().map(|damage| format!("storage: {damage}")));
+    if let Some(fleet) = &status.fleet {
+        let all = fleet.problem.iter().cloned().chain(fleet_notes(&fleet.standing));
+        notes.extend(all.map(|note| format!("fleet: {note}")));
+    }
     for QueueStatus { name, report, unread } in &status.queues {
         let held = "its queue is full, and holds its senders back";
         let stranded = format!("no processor reads this queue; `weirgate queue retry {name} --to PROCESSOR` moves it");

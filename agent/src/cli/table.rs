@@ -3,10 +3,13 @@
 use std::io::{self, Write};
 
 use weirgate_core::Timestamp;
+use weirgate_core::monitor::printable;
 
 /// The first `left` columns are text, and the rest figures.
 pub fn print(out: &mut impl Write, heading: &[&str], left: usize, rows: Vec<Vec<String>>) -> io::Result<()> {
-    let rows: Vec<_> = std::iter::once(heading.iter().map(|&title| title.into()).collect()).chain(rows).collect();
+    // Any cell may have come from a remote device.
+    let rows = rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>());
+    let rows: Vec<Vec<_>> = std::iter::once(heading.iter().map(|&title| title.into()).collect()).chain(rows).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default();
     let widths: Vec<_> = (0..heading.len()).map(width).collect();
     for row in &rows {

@@ -51,9 +51,13 @@ impl Commands {
     }
 
     pub(super) async fn check_flow(&self, text: &str) -> Result<Checked> {
+        self.try_flow(self.check_text(text)).await
+    }
+
+    pub async fn try_flow(&self, loaded: Result<Flow>) -> Result<Checked> {
         let flows = self.flows()?;
         let remarks = |findings| Remark::all(findings, &flows.config.redactor);
-        match &self.check_text(text) {
+        match &loaded {
             Ok(flow) => {
                 let dry_run = Some(flows.dry_run(&flow.plan).await?);
                 Ok(Checked { valid: true, findings: remarks(&flow.warnings), dry_run })
@@ -67,6 +71,7 @@ impl Commands {
 
     pub(super) async fn apply_flow(&self, text: &str) -> Result<Applied> {
         let flows = self.flows()?;
+        self.keep_pushed_flow()?;
         let flow = self.admit(self.check_text(text))?;
         // Through any link, and as private as it was.
         let path = flows.path.canonicalize().unwrap_or_else(|_| flows.path.clone());
@@ -77,8 +82,25 @@ impl Commands {
         self.switch_to(flow).await
     }
 
-    pub(super) async fn reload(&self) -> Result<Applied> {
+    pub(super) async fn reload(&self, replaces_push: bool) -> Result<Applied> {
+        if replaces_push { self.keep_trial() } else { self.keep_pushed_flow() }?;
         self.switch_to(self.admit(self.flows()?.read_local())?).await
+    }
+
+    /// A stray SIGHUP must not undo a push.
+    fn keep_pushed_flow(&self) -> Result<()> {
+        let flows = self.flows()?;
+        let is_pushed =
+            flows.running().origin == Origin::Pushed || flows.membership.iter().any(|it| it.has_pushed_flow());
+        let refusal = "this device has a pushed flow; `weirgate reload --local` goes back to its own flow file";
+        ensure!(!is_pushed, WrongCall(refusal.into()));
+        Ok(())
+    }
+
+    fn keep_trial(&self) -> Result<()> {
+        let is_on_trial = self.flows()?.running().plan.is_on_trial;
+        ensure!(!is_on_trial, WrongCall("a pushed flow is on trial; try again after it".into()));
+        Ok(())
     }
 
     fn admit(&self, checked: Result<Flow>) -> Result<Flow> {
@@ -89,6 +111,7 @@ impl Commands {
     async fn switch_to(&self, flow: Flow) -> Result<Applied> {
         let flows = self.flows()?;
         let warnings = Remark::all(&flow.warnings, &flows.config.redactor);
+        flows.membership.iter().try_for_each(|membership| membership.return_to_own_flow())?;
         let difference = flows.switch_to(flow).await?;
         Ok(Applied { difference, warnings, unread_queues: self.warn_of_unread_queues().await? })
     }
@@ -103,7 +126,7 @@ impl Commands {
     /// Gives the processors that are held back now.
     pub(super) async fn set_stopped(&self, name: &str, is_stopped: bool) -> Result<Vec<weirgate_core::Text>> {
         let (flows, step) = (self.flows()?, self.step(name)?);
-        ensure!(!flows.running().plan.is_on_trial, WrongCall("a pushed flow is on trial; try again after it".into()));
+        self.keep_trial()?;
         flows.engine.set_stopped(step.name, is_stopped).await?;
         Ok(flows.engine.status().await?.processors.into_iter().filter(|it| it.held).map(|it| it.name).collect())
     }

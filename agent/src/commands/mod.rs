@@ -10,11 +10,12 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::{Mutex, MutexGuard};
 use weirgate_core::Text;
+use weirgate_core::monitor::printable;
 use weirgate_engine::Engine;
 use weirgate_store::Store;
 
@@ -38,6 +39,12 @@ pub enum Command {
         from: u64,
         limit: usize,
     },
+    /// Answers with a piece of a large record's content in base64, from the byte `at` on. It is empty at the end.
+    QueueContent {
+        selection: Selection,
+        from: u64,
+        at: u64,
+    },
     /// Feeds records to the processor `to`, or each to the one it failed in. Answers with [`Moved`].
     QueueRetry {
         selection: Selection,
@@ -51,7 +58,11 @@ pub enum Command {
         level: Level,
     },
     /// Reads the flow file again. Answers with [`Applied`].
-    Reload,
+    Reload {
+        /// Even if that replaces a pushed flow.
+        #[serde(default)]
+        local: bool,
+    },
     /// Answers with [`FlowText`].
     FlowGet,
     /// Checks a flow and runs it on recent input, changing nothing. Answers with [`Checked`].
@@ -97,11 +108,16 @@ pub enum Command {
 }
 
 impl Command {
+    pub fn read(json: &[u8]) -> Result<Self> {
+        serde_json::from_slice(json).map_err(|error| WrongCall(format!("this is no command: {error}")).into())
+    }
+
     fn changes_something(&self) -> bool {
         !matches!(
             self,
             Self::Status
                 | Self::QueueRead { .. }
+                | Self::QueueContent { .. }
                 | Self::FlowGet
                 | Self::FlowCheck { .. }
                 | Self::Tap { .. }
@@ -131,6 +147,36 @@ impl std::fmt::Display for WrongCall {
 }
 
 impl std::error::Error for WrongCall {}
+
+/// A command's outcome as it travels.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Ok(Box<RawValue>),
+    WrongCall(String),
+    Failed(String),
+}
+
+impl From<Result<Box<RawValue>>> for Answer {
+    fn from(outcome: Result<Box<RawValue>>) -> Self {
+        match outcome {
+            Ok(answer) => Self::Ok(answer),
+            Err(error) if error.is::<WrongCall>() => Self::WrongCall(format!("{error:#}")),
+            Err(error) => Self::Failed(format!("{error:#}")),
+        }
+    }
+}
+
+impl Answer {
+    /// An error is fit for a terminal, whatever the agent put in it.
+    pub fn read(json: &[u8]) -> Result<Box<RawValue>> {
+        match serde_json::from_slice(json)? {
+            Self::Ok(answer) => Ok(answer),
+            Self::WrongCall(message) => Err(WrongCall(printable(&message)).into()),
+            Self::Failed(message) => Err(anyhow!(printable(&message))),
+        }
+    }
+}
 
 pub struct Commands {
     store: Store,
@@ -172,9 +218,10 @@ impl Commands {
         Ok(match command {
             Command::Status => to_raw_value(&self.status().await?)?,
             Command::QueueRead { selection, from, limit } => to_raw_value(&self.read(selection, *from, *limit).await?)?,
+            Command::QueueContent { selection, from, at } => to_raw_value(&self.content(selection, *from, *at).await?)?,
             Command::QueueRetry { selection, to } => to_raw_value(&self.retry(selection, to.as_deref()).await?)?,
             Command::QueuePurge { selection } => to_raw_value(&self.purge(selection).await?)?,
-            Command::Reload => to_raw_value(&self.reload().await?)?,
+            Command::Reload { local } => to_raw_value(&self.reload(*local).await?)?,
             Command::FlowGet => to_raw_value(&self.flow_text()?)?,
             Command::FlowCheck { text } => to_raw_value(&self.check_flow(text).await?)?,
             Command::FlowApply { text } => to_raw_value(&self.apply_flow(text).await?)?,

@@ -1,9 +1,13 @@
 //! Looking into a queue, and taking records out of it.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -15,6 +19,9 @@ use weirgate_engine::RETRY_SUFFIX;
 use weirgate_store::{Commit, DEAD_LETTERS, Key, MAIN_FLOW, Page, Release, Wait};
 
 use super::{Commands, WrongCall};
+
+/// A multiple of three, so that the pieces' base64 can simply be joined.
+const PIECE_BYTES: u64 = 3 << 18;
 
 /// The records of a queue that meet every condition given.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema, clap::Args)]
@@ -147,6 +154,15 @@ impl Commands {
             }
         }
         Ok(Records { records, next: from, end })
+    }
+
+    pub(super) async fn content(&self, selection: &Selection, from: u64, at: u64) -> Result<String> {
+        let record = self.read(selection, from, 1).await?.records.pop();
+        let mut file = File::open(record.and_then(|it| it.content_file).context("the record has left the queue")?)?;
+        let mut piece = Vec::new();
+        file.seek(SeekFrom::Start(at))?;
+        file.take(PIECE_BYTES).read_to_end(&mut piece)?;
+        Ok(STANDARD.encode(piece))
     }
 
     pub(super) async fn purge(&self, selection: &Selection) -> Result<Moved> {

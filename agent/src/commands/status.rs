@@ -8,6 +8,7 @@ use weirgate_engine::{FlowStatus, RETRY_SUFFIX};
 use weirgate_store::{QueueReport, Report, write_atomically};
 
 use super::Commands;
+use crate::fleet::protocol::Standing;
 
 const LAST_STATUS: &str = "last-status.json";
 
@@ -28,6 +29,16 @@ pub struct Status {
     pub storage: Report,
     /// NaNs and infinities that were written as `null`.
     pub non_finite_as_null: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<FleetStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct FleetStatus {
+    #[serde(flatten)]
+    pub standing: Standing,
+    /// What keeps the management link from working.
+    pub problem: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -86,6 +97,11 @@ impl Commands {
             queues,
             storage,
             non_finite_as_null: json::non_finite_written(),
+            fleet: self.flows.as_ref().and_then(|flows| {
+                let membership = flows.membership.as_ref()?;
+                let problem = membership.monitor.snapshot().problem;
+                Some(FleetStatus { standing: membership.standing(&flows.running()), problem })
+            }),
         })
     }
 

@@ -27,6 +27,8 @@ pub struct DryRun {
     pub differing: u64,
     /// How many of them leave a dead letter.
     pub failing: Pair<u64>,
+    /// Where and why the candidate first fails on a record that the running flow does not.
+    pub first_failure: Option<String>,
     /// How many records reach each sink, and the dead letters.
     pub outputs: BTreeMap<Text, Pair<u64>>,
     /// The first few that differ.
@@ -81,6 +83,9 @@ impl DryRun {
             run.inputs += 1;
             run.failing.running += fails(&before);
             run.failing.candidate += fails(&after);
+            if run.first_failure.is_none() && fails(&before) == 0 {
+                run.first_failure = after.iter().find(|it| it.to == DEAD_LETTERS).map(|it| shown(&it.detail));
+            }
             before.iter().for_each(|it| run.outputs.entry(it.to.clone()).or_default().running += 1);
             after.iter().for_each(|it| run.outputs.entry(it.to.clone()).or_default().candidate += 1);
             if before != after {

@@ -4,22 +4,25 @@ mod difference;
 mod dry_run;
 mod secrets;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 use weirgate_core::Registry;
 use weirgate_core::settings::{Findings, SourceFile};
 use weirgate_engine::{Engine, Plan};
 
 pub use self::difference::Difference;
 pub use self::dry_run::DryRun;
-pub use self::secrets::{Redactor, hide_secrets, restore_secrets};
+pub use self::secrets::{Redactor, first_written_secret, hide_secrets, restore_secrets};
 use crate::config::Config;
+use crate::fleet::device::Membership;
 
 /// A checked flow.
 #[derive(Clone)]
@@ -28,6 +31,8 @@ pub struct Flow {
     pub plan: Plan,
     pub warnings: Findings,
     pub origin: Origin,
+    /// The version of the push that brought it, or 0. After a rollback, its plan has a later one.
+    pub pushed_as: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -45,11 +50,12 @@ impl Flow {
     /// Mistakes come back as [`Findings`].
     pub fn local(file: Arc<SourceFile>, config: &Config, registry: &Registry) -> Result<Self> {
         let (plan, warnings) = config.plan(&file, registry)?;
-        Ok(Self { file, plan, warnings, origin: Origin::Local })
+        Ok(Self { file, plan, warnings, origin: Origin::Local, pushed_as: 0 })
     }
 
     pub fn none() -> Self {
-        Self { file: SourceFile::new("", ""), plan: Plan::empty(), warnings: Findings::default(), origin: Origin::None }
+        let (file, plan) = (SourceFile::new("", ""), Plan::empty());
+        Self { file, plan, warnings: Findings::default(), origin: Origin::None, pushed_as: 0 }
     }
 }
 
@@ -90,12 +96,20 @@ pub struct Flows {
     pub engine: Engine,
     /// The device's own flow file.
     pub path: PathBuf,
+    /// `None` for an agent that is in no fleet.
+    pub membership: Option<Rc<Membership>>,
+    pub changed_at: Cell<Instant>,
+    /// Told of each change.
+    pub switched: Notify,
     running: RefCell<Rc<Flow>>,
 }
 
 impl Flows {
-    pub fn new(config: Rc<Config>, registry: Rc<Registry>, engine: Engine, path: PathBuf) -> Self {
-        Self { config, registry, engine, path, running: RefCell::new(Rc::new(Flow::none())) }
+    pub fn new(config: Rc<Config>, registry: Rc<Registry>, engine: Engine, path: PathBuf) -> Result<Self> {
+        let membership = config.settings.fleet.as_ref().map(|it| Membership::open(&config, it).map(Rc::new));
+        let (membership, running) = (membership.transpose()?, RefCell::new(Rc::new(Flow::none())));
+        let (changed_at, switched) = (Cell::new(Instant::now()), Notify::new());
+        Ok(Self { config, registry, engine, path, membership, changed_at, switched, running })
     }
 
     pub fn running(&self) -> Rc<Flow> {
@@ -130,6 +144,10 @@ impl Flows {
         }
         let difference = Difference::between(&before.plan, &flow.plan);
         self.running.replace(Rc::new(flow));
+        if difference != Difference::default() {
+            self.changed_at.set(Instant::now());
+        }
+        self.switched.notify_one();
         self.engine.on_flow_thread(async || weirgate_mqtt::forget_departed_subscribers()).await?;
         Ok(difference)
     }

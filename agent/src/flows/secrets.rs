@@ -56,6 +56,11 @@ fn written_out(file: &Arc<SourceFile>) -> Vec<(String, Range<usize>)> {
     found
 }
 
+/// The path of its key.
+pub fn first_written_secret(file: &Arc<SourceFile>) -> Option<String> {
+    written_out(file).pop().map(|(path, _)| path[1..].into())
+}
+
 pub fn hide_secrets(file: &Arc<SourceFile>) -> String {
     let mut text = file.text.clone();
     written_out(file).into_iter().for_each(|(_, bytes)| text.replace_range(bytes, HIDDEN));

@@ -57,7 +57,8 @@ fn rows(schema: &Value, prefix: &str) -> String {
     let mut text = String::new();
     for (key, setting) in properties(schema) {
         if key == "connection" {
-            text += "| `connection` | name | | A shared [connection](#connections). Or write its keys, such as `url`, here. |\n";
+            let meaning = "A shared [connection](#connections). Or write its keys, such as `url`, here.";
+            text += &format!("| `{prefix}connection` | name | | {meaning} |\n");
             continue;
         }
         // An optional value's schema is a choice between its own and null.

@@ -16,6 +16,7 @@ const DRAFT: &str = "http://json-schema.org/draft-07/schema#";
 pub fn agent_schema() -> Value {
     let mut schema = schema_of(AgentSettings::json_schema);
     schema["properties"]["storage"] = json!({ "anyOf": [schema["properties"]["storage"], { "const": "memory" }] });
+    inline_connection(&mut schema["properties"]["fleet"]);
     schema["$schema"] = DRAFT.into();
     as_written(schema)
 }
@@ -73,6 +74,7 @@ fn properties(schema: &Value) -> Map<String, Value> {
 /// A type's own settings, with the keys that the engine adds.
 fn processor(kind: &Kind) -> Value {
     let mut schema = schema_of(kind.schema);
+    inline_connection(&mut schema);
     let mut keys = properties(&schema);
     let mut required = schema["required"].as_array().cloned().unwrap_or_default();
     keys.insert("type".into(), json!({ "const": kind.name }));
@@ -81,17 +83,20 @@ fn processor(kind: &Kind) -> Value {
         keys.insert("from".into(), json!({ "description": from, "type": "array", "items": { "type": "string" } }));
         required.push("from".into());
     }
-    if let Some(connection) = keys.shift_remove("connection") {
-        keys.extend(properties(&connection));
-        keys.insert(
-            "connection".into(),
-            json!({ "description": "The name of a shared connection.", "type": ["string", "object"] }),
-        );
-        required.retain(|key| key != "connection");
-    }
     keys.extend(properties(&role_options(kind.role)));
     (schema["properties"], schema["required"]) = (keys.into(), required.into());
     schema
+}
+
+/// A connection is named, or its keys are written beside the others.
+fn inline_connection(schema: &mut Value) {
+    let mut keys = properties(schema);
+    let Some(connection) = keys.shift_remove("connection") else { return };
+    keys.extend(properties(&connection));
+    let name = json!({ "description": "The name of a shared connection.", "type": ["string", "object"] });
+    keys.insert("connection".into(), name);
+    schema["properties"] = keys.into();
+    schema["required"].as_array_mut().into_iter().for_each(|required| required.retain(|key| key != "connection"));
 }
 
 /// Widens a schema to what the YAML reader takes: a lone value for a list, and `${VARIABLE}` for a number.

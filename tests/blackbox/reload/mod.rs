@@ -7,7 +7,7 @@ mod load;
 use crate::support::{Agent, wait_until};
 
 /// Reads `in.txt`, passes each line through `step`, and writes `out.txt`.
-fn through(step: &str) -> String {
+pub fn through(step: &str) -> String {
     format!(
         "processors:
   lines: {{ type: file_in, paths: [in.txt] }}
@@ -16,7 +16,7 @@ fn through(step: &str) -> String {
     )
 }
 
-fn tagged(tag: &str) -> String {
+pub fn tagged(tag: &str) -> String {
     through(&format!("type: set, content: '{tag} {{{{ this }}}}'"))
 }
 
@@ -35,7 +35,7 @@ fn reload(agent: &Agent, flow: &str) -> serde_json::Value {
 
 /// Feeds one line, and gives what comes out for it.
 #[track_caller]
-fn feed(agent: &Agent, line: &str) -> String {
+pub fn feed(agent: &Agent, line: &str) -> String {
     let before = agent.lines("out.txt").len();
     agent.append("in.txt", format!("{line}\n"));
     wait_until("the line comes out", || agent.lines("out.txt").len() > before);

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 pub use self::finding::{Finding, Findings, Severity, SourceFile, Span, suggest};
 pub use self::scope::{Reach, Scope};
 pub(crate) use self::types::text_schema;
-pub use self::types::{ByteSize, FilePath, Period, Secret, parse_text};
+pub use self::types::{ByteSize, FilePath, Period, Program, Secret, parse_text};
 pub use self::yaml::{Node, Shape, Unset};
 use crate::Text;
 

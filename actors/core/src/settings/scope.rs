@@ -17,6 +17,7 @@ pub struct Reach {
     /// Where each of `fields` that names a part of the content is written.
     pub content_fields: Vec<(Arc<FieldUse>, Span)>,
     pub files: Vec<(PathBuf, Span)>,
+    pub programs: Vec<(PathBuf, Span)>,
     pub warnings: Vec<Finding>,
 }
 

@@ -171,6 +171,22 @@ impl AsRef<Path> for FilePath {
     }
 }
 
+/// A program that a processor runs. A pushed flow may name only those that agent.yaml allows.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Program(pub FilePath);
+
+text_schema!(Program, "path", "string");
+
+impl FromStr for Program {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let path = text.parse()?;
+        Scope::with(|scope| scope.reach.programs.extend(scope.reach.files.pop()));
+        Ok(Self(path))
+    }
+}
+
 /// Text that never shows in a log or a status.
 #[derive(Clone, PartialEq, Eq, Hash, Deserialize, schemars::JsonSchema)]
 #[serde(transparent)]

@@ -87,6 +87,17 @@ impl Node {
         self.entry(key).map(|(_, value)| value)
     }
 
+    pub fn entries_mut(&mut self) -> &mut [(Self, Self)] {
+        match &mut self.shape {
+            Shape::Map(entries) => entries,
+            _ => &mut [],
+        }
+    }
+
+    pub fn get_mut(&mut self, key: &str) -> Option<&mut Self> {
+        self.entries_mut().iter_mut().find(|(name, _)| name.as_str() == Some(key)).map(|(_, value)| value)
+    }
+
     /// Moves the entries whose key is `wanted` into a map of their own.
     pub fn take(&mut self, wanted: impl Fn(&str) -> bool) -> Self {
         let taken = match &mut self.shape {

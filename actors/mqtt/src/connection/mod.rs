@@ -9,7 +9,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use weirgate_core::settings::{Objections, Resource, Scope, parse_text};
-use weirgate_core::{Device, FilePath, Period, Secret};
+use weirgate_core::{Device, FilePath, Period, Secret, Settings};
 use weirgate_net::tls::Tls;
 
 use crate::{stable_hash, topic};
@@ -142,6 +142,12 @@ impl Connection {
                 error("will.content", "a will can hold at most 65,535 bytes", "shorten it");
             }
         }
+    }
+}
+
+impl Settings for Connection {
+    fn check(&self, objections: &mut Objections) {
+        Self::check(self, "", objections);
     }
 }
 

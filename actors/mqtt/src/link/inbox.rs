@@ -18,6 +18,7 @@ use crate::{Properties, Qos, frame};
 
 /// No message is taken in while this much awaits its acknowledgement.
 const INTAKE_BYTES: usize = 4 << 20;
+const SPARE_BYTES: usize = 1 << 20;
 /// Small payloads share a block. It is small, since one long-lived record keeps all of it.
 const BLOCK_BYTES: usize = 4 << 10;
 
@@ -123,12 +124,22 @@ impl Inbox {
 
     /// Forgets the subscribers that nobody has taken over, and says how many messages went with them.
     pub fn forget_departed(&mut self) -> u64 {
-        let gone = self.subscribers.extract_if(.., |it| it.has_left);
+        self.forget(|it| it.has_left)
+    }
+
+    pub fn forget(&mut self, chosen: impl Fn(&Subscriber) -> bool) -> u64 {
+        let gone = self.subscribers.extract_if(.., |it| chosen(it));
         gone.flat_map(|subscriber| subscriber.kept).map(|kept| self.bytes -= kept.cost).count() as u64
     }
 
     pub fn is_full(&self) -> bool {
         self.bytes + self.owed.len() * size_of::<(u64, u8, u16)>() >= INTAKE_BYTES
+    }
+
+    /// Whether the subscribers whose names start with `prefix` may have a message although the intake is full.
+    pub fn has_spare_room(&self, prefix: &str) -> bool {
+        let named = self.subscribers.iter().filter(|it| it.interest.name.starts_with(prefix));
+        named.flat_map(|it| &it.kept).map(|kept| kept.cost).sum::<usize>() < SPARE_BYTES
     }
 
     pub fn owes_nothing(&self) -> bool {

@@ -154,6 +154,18 @@ impl Link {
         self.shared.until(|| self.shared.client.borrow().is_connected()).await;
     }
 
+    /// Waits until the connection that is open now, or else the next one, has ended.
+    pub fn lost(&self) -> impl Future<Output = ()> + use<> {
+        let (shared, before) = (self.shared.clone(), self.shared.client.borrow().losses);
+        async move { shared.until(|| shared.client.borrow().losses > before).await }
+    }
+
+    /// Keeps the topics that start with `prefix` for this share: no other sender may publish to them, and a full
+    /// intake does not keep them from a subscriber whose name starts the same way.
+    pub fn reserve(&self, prefix: &str) {
+        self.shared.change().outbox.reserved = Some((self.user, prefix.into()));
+    }
+
     /// Waits until the acknowledgements given so far are written, or the connection is lost.
     pub async fn flush(&self) {
         self.shared.change().flush_wanted = true;
@@ -221,6 +233,21 @@ impl Subscription {
     pub fn take(&self, take: impl FnMut(&Message) -> bool) -> Option<Receipt> {
         let last = self.link.shared.client.borrow_mut().inbox.take(self.id, take)?;
         Some(Receipt { shared: self.link.shared.clone(), subscriber: self.id, last })
+    }
+
+    /// `None` until the broker has answered every subscription and a ping after them. The error is a refusal.
+    pub fn outcome(&self) -> Option<Result<(), String>> {
+        let client = self.link.shared.client.borrow();
+        let own = client.inbox.subscribers.iter().find(|it| it.user == self.link.user)?;
+        let is_settled = client.is_connected() && client.subscriptions.is_settled();
+        is_settled.then(|| client.subscriptions.problem(&own.interest).map_or(Ok(()), Err))
+    }
+
+    /// Unsubscribes at once, where dropping it would wait for a successor.
+    pub fn cancel(self) {
+        let client = &mut *self.link.shared.change();
+        client.inbox.forget(|it| it.user == self.link.user);
+        client.subscriptions.is_stale = true;
     }
 
     /// What the broker's session holds, if that has changed. Store it, and give it back in the next [`Interest`].

@@ -77,6 +77,8 @@ pub struct Outbox {
     /// Each with its own number and its user's.
     senders: VecDeque<(u64, u64, Rc<dyn Sender>)>,
     attached: u64,
+    /// The start of the topics that only this user may publish to.
+    pub reserved: Option<(u64, Text)>,
     flight: Flight,
 }
 
@@ -102,6 +104,7 @@ pub struct Wire<'a> {
     proof_wanted: bool,
     flight: &'a mut Flight,
     sender: u64,
+    forbidden: Option<&'a str>,
 }
 
 impl Wire<'_> {
@@ -139,6 +142,9 @@ impl Wire<'_> {
     ) -> Result<(), String> {
         let Publication { topic, properties, .. } = *publication;
         topic::check_name(topic).map_err(|fault| format!("the topic {:?} {fault}", abridged(topic)))?;
+        if let Some(prefix) = self.forbidden.filter(|prefix| topic.starts_with(prefix)) {
+            return Err(format!("the topics under `{prefix}` are reserved for fleet control"));
+        }
         properties.map_or(Ok(()), properties::check)?;
         let (qos, retain) = (publication.qos.min(self.max_qos()), publication.retain && self.can_retain());
         let (sample, size) = match &mut payload {
@@ -210,9 +216,10 @@ impl Outbox {
     /// Lets the senders take turns. Gives the time at which one wants another, and whether one wants a ping.
     pub fn fill<'a>(&'a mut self, line: Line<'a>, now: Instant) -> (Option<Instant>, bool) {
         let before = line.out.len();
-        let mut wire = Wire { now, line, proof_wanted: false, flight: &mut self.flight, sender: 0 };
-        let turns = self.senders.iter().filter_map(|(number, _, sender)| {
+        let mut wire = Wire { now, line, proof_wanted: false, flight: &mut self.flight, sender: 0, forbidden: None };
+        let turns = self.senders.iter().filter_map(|(number, user, sender)| {
             wire.sender = *number;
+            wire.forbidden = self.reserved.as_ref().filter(|(owner, _)| owner != user).map(|it| it.1.as_str());
             sender.fill(&mut wire)
         });
         let again = turns.min();

@@ -198,6 +198,10 @@ impl Subscriptions {
         !self.requests.is_empty()
     }
 
+    pub fn is_settled(&self) -> bool {
+        !self.is_stale && self.requests.is_empty() && self.replaying.is_empty()
+    }
+
     pub fn pong(&mut self, number: u64) {
         self.replaying.retain(|(_, ping)| *ping > number);
     }

@@ -41,6 +41,8 @@ pub struct Client {
     outage: String,
     health_changed: bool,
     pub flush_wanted: bool,
+    /// How many connections have ended.
+    pub losses: u64,
     /// Time-outs since a message was last answered. Each doubles the patience, so that a slow link gets through.
     timeouts: u32,
     visit: Visit,
@@ -109,6 +111,7 @@ impl Client {
             last_user: 0,
             health_changed: false,
             flush_wanted: false,
+            losses: 0,
             timeouts: 0,
             visit: Visit::new(now),
         }
@@ -229,6 +232,7 @@ impl Client {
     /// Ends a connection or an attempt at one. True if a sender knows the cause.
     pub fn end(&mut self, outage: String, loss: &Loss) -> bool {
         (self.outage, self.out) = (outage, Vec::new());
+        self.losses += u64::from(self.is_connected());
         self.inbox.connection_lost();
         let is_explained = self.visit.welcome.take().is_some() && self.outbox.connection_lost(loss);
         self.show_health();

@@ -60,7 +60,7 @@ impl Client {
                 rest.advance(packet.len());
                 continue;
             }
-            let admission = self.admit(header.qos(), now);
+            let admission = if self.is_urgent(header, rest) { Admission::Take } else { self.admit(header.qos(), now) };
             let fits = header.body_size as u64 <= max_size.saturating_add(MAX_OVERHEAD as u64);
             match (admission, packet) {
                 (Admission::Wait, _) => {
@@ -83,6 +83,14 @@ impl Client {
         Ok(input.len() - rest.len())
     }
 
+    /// Whether a message has a reserved topic, and so passes a full intake.
+    fn is_urgent(&self, header: Header, input: &[u8]) -> bool {
+        let Some((_, prefix)) = self.outbox.reserved.as_ref().filter(|_| self.inbox.is_full()) else { return false };
+        let topic = frame::take_topic_and_id(&mut &input[header.size..], header);
+        let is_reserved = topic.is_some_and(|(topic, _)| topic.starts_with(prefix.as_bytes()));
+        is_reserved && header.qos() == 0 && self.inbox.has_spare_room(prefix)
+    }
+
     /// Holding the broker back is best. But it also holds back the answers to what this client sends, which may be the
     /// very thing that would make room; and QoS 0 would be dropped by the broker, uncounted.
     fn admit(&mut self, qos: u8, now: Instant) -> Admission {
@@ -94,9 +102,10 @@ impl Client {
             return Admission::Take;
         }
         let is_stalled = now >= *self.visit.full_since.get_or_insert(now) + STALL;
+        let must_read_on = self.outbox.is_waiting() || self.visit.is_proof_wanted || self.outbox.reserved.is_some();
         match qos {
             0 if is_stalled => Admission::Shed,
-            _ if !is_stalled || !(self.outbox.is_waiting() || self.visit.is_proof_wanted) => Admission::Wait,
+            _ if !is_stalled || !must_read_on => Admission::Wait,
             _ if self.settings.is_persistent() => Admission::Defer,
             _ => Admission::Shed,
         }

@@ -1,0 +1,98 @@
+//! From a bundle to a flow that is checked for this device.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use weirgate_core::settings::{Finding, Findings, Node, SourceFile, Unset};
+use weirgate_engine::Plan;
+use weirgate_store::WhenFull;
+
+use super::membership::put;
+use super::{Membership, confine};
+use crate::fleet::Bundle;
+use crate::fleet::bundle::visit_carried_paths;
+use crate::flows::{Flow, Flows, Origin};
+
+/// The settings by which a sink drops records from its queue, besides `when_full`.
+const EXPIRY_KEYS: [&str; 3] = ["max_age", "latest_by", "message_expiry"];
+
+pub struct Candidate {
+    pub flow: Flow,
+    document: Node,
+    files: Vec<(PathBuf, Vec<u8>)>,
+}
+
+/// Checks a bundle, and puts its files in their places.
+pub fn unpack(bundle: &Bundle, flows: &Flows, membership: &Membership) -> Result<Candidate> {
+    let candidate = check(bundle, flows, membership)?;
+    candidate.write_files()?;
+    Ok(candidate)
+}
+
+/// Writes nothing. Mistakes come back as findings.
+pub fn check(bundle: &Bundle, flows: &Flows, membership: &Membership) -> Result<Candidate> {
+    // Relative paths start where those of the device's own flow do.
+    let name = Path::new(&bundle.name).file_name().unwrap_or("flow.yaml".as_ref());
+    let file = SourceFile::new(flows.path.with_file_name(name), &bundle.flow);
+    let (mut document, mut files) = (Node::parse(&file), Vec::new());
+    for written in bundle.file_names() {
+        let content = bundle.file(written)?;
+        files.push((written, membership.place_of(written, &content), content));
+    }
+    if let Ok(document) = &mut document {
+        visit_carried_paths(document, &mut |path| {
+            if let Some((_, place, _)) = files.iter().find(|(written, ..)| *written == path) {
+                *path = place.to_string_lossy().into();
+            }
+        });
+    }
+    let (plan, mut warnings) = plan(document.clone(), flows)?;
+    let files: Vec<_> = files.into_iter().map(|(_, place, content)| (place, content)).collect();
+    let is_carried = |path: &Path| files.iter().any(|(place, _)| place == path);
+    confine::check(&plan, &file, &is_carried, &flows.config, &flows.path, &mut warnings);
+    match document {
+        Ok(document) if warnings.errors() == 0 => {
+            Ok(Candidate { flow: Flow { file, plan, warnings, origin: Origin::Pushed, pushed_as: 0 }, document, files })
+        }
+        _ => Err(warnings.into()),
+    }
+}
+
+fn plan(document: Result<Node, Finding>, flows: &Flows) -> Result<(Plan, Findings)> {
+    let may_read = |name: &str| match flows.config.settings.allow.env.iter().any(|allowed| allowed == name) {
+        true => Ok(()),
+        false => Err(Unset::Refused("a pushed flow reads only the variables under `allow.env` in agent.yaml".into())),
+    };
+    let load = AssertUnwindSafe(|| flows.config.plan_parsed(document, &flows.registry, &may_read));
+    catch_unwind(load).unwrap_or_else(|_| Err(anyhow!("the agent failed while it was checking the flow")))
+}
+
+impl Candidate {
+    pub fn write_files(&self) -> Result<()> {
+        self.files.iter().try_for_each(|(place, content)| put(place, content))
+    }
+
+    /// The same flow, except that it drops no queued record which `good` would have kept.
+    pub fn on_trial(&self, good: &Plan, flows: &Flows) -> Result<Flow> {
+        let mut document = self.document.clone();
+        for (name, settings) in document.get_mut("processors").map(Node::entries_mut).unwrap_or_default() {
+            let before = name.as_str().and_then(|name| good.step(name));
+            for key in EXPIRY_KEYS {
+                match (settings.get_mut(key), before.and_then(|step| step.settings.get(key))) {
+                    (Some(rule), Some(earlier)) => rule.clone_from(earlier),
+                    _ => drop(settings.take(|written| written == key)),
+                }
+            }
+        }
+        let (mut plan, _) = plan(Ok(document), flows)?;
+        for share in &mut plan.shares {
+            let before = good.share_of(&share.queue.name);
+            if !before.is_some_and(|it| it.when_full == WhenFull::DropOldest && it.limit <= share.limit) {
+                share.when_full = WhenFull::Hold;
+            }
+        }
+        (plan.version, plan.is_on_trial) = (self.flow.plan.version, true);
+        Ok(Flow { plan, warnings: Default::default(), ..self.flow.clone() })
+    }
+}

@@ -1,0 +1,18 @@
+//! Control of many devices through their MQTT broker. `docs/fleet-protocol.md` describes what is sent.
+//!
+//! The broker is trusted to carry messages and for nothing else: a device acts only on what a trusted key has signed.
+
+mod bundle;
+pub mod device;
+mod keys;
+pub mod operator;
+mod post;
+pub mod protocol;
+mod selector;
+mod settings;
+mod signed;
+
+pub use self::bundle::Bundle;
+pub use self::keys::{PublicKey, SigningKey};
+pub use self::selector::Selector;
+pub use self::settings::{Allow, FleetSettings};
