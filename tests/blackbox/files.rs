@@ -1,6 +1,5 @@
 //! `file_in`, `file_out` and `stdout` through the whole agent.
 
-use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::FileExt;
@@ -56,7 +55,7 @@ fn kills_and_rotations_put_each_line_into_the_queue_exactly_once() {
 }
 
 #[test]
-fn a_killed_file_out_may_repeat_lines_but_loses_and_joins_none() {
+fn a_killed_file_out_neither_repeats_nor_loses_a_line() {
     let mut agent = copying("paths: [in.log], follow: false", "path: out.log");
     agent.write("in.log", lines(0..300_000));
     for _ in 0..3 {
@@ -66,9 +65,7 @@ fn a_killed_file_out_may_repeat_lines_but_loses_and_joins_none() {
         wait_until("more is written", || size(&agent) > before || agent.read("out.log").ends_with("299999.\n"));
         agent.kill();
     }
-    let (written, mut seen) = (agent.run_job().read("out.log"), HashSet::new());
-    let firsts = written.split_inclusive('\n').filter(|line| line.ends_with(".\n") && seen.insert(*line));
-    assert!(firsts.collect::<String>() == lines(0..300_000));
+    assert!(agent.run_job().read("out.log") == lines(0..300_000));
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod check;
 mod configs;
 #[cfg(feature = "demo")]
 mod demo;
+mod envelopes;
 mod files;
 mod fleet;
 mod generated;

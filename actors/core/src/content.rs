@@ -109,6 +109,28 @@ pub trait ContentStore: Send + Sync {
     /// Reads to the end: small content stays in memory, large content is a synced file.
     /// `expected` lets a lack of room be found before anything is written.
     fn import(&self, reader: &mut dyn Read, expected: u64) -> io::Result<Content>;
+
+    fn add_part(&self, _part: &Part) -> io::Result<Assembly> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+/// Some bytes of a content that arrives bit by bit, and in order.
+pub struct Part {
+    /// A sender has one content under way. A part with another name starts a new one.
+    pub sender: u64,
+    pub name: u64,
+    /// Of the whole content.
+    pub size: u64,
+    pub at: u64,
+    pub bytes: Bytes,
+}
+
+pub enum Assembly {
+    Grown,
+    /// The part was not taken, since the next one must start here.
+    EndsAt(u64),
+    Whole(Content),
 }
 
 /// Brings outside bytes into the agent. It blocks, and may be sent to another thread to do so.
@@ -129,6 +151,15 @@ impl Importer {
         match content.size() {
             size if size > self.limit => Err(too_large(size, self.limit)),
             _ => Ok(content),
+        }
+    }
+
+    /// Fails like [`Self::import`]. What has arrived outlives a restart.
+    pub fn add_part(&self, part: &Part) -> io::Result<Assembly> {
+        match part.at.checked_add(part.bytes.len() as u64) {
+            _ if part.size > self.limit => Err(too_large(part.size, self.limit)),
+            Some(end) if end <= part.size => self.store.add_part(part),
+            _ => Err(io::Error::other("a part lies beyond the end of its content")),
         }
     }
 }

@@ -75,6 +75,12 @@ pub fn printable(text: &str) -> String {
 #[derive(Clone)]
 pub struct Monitor(Arc<Shared>);
 
+impl PartialEq for Monitor {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
 struct Shared {
     span: tracing::Span,
     is_silent: bool,

@@ -43,6 +43,8 @@ impl Round {
 
 /// The shell's side of a parcel.
 pub struct Slip {
+    /// The offset of its first record in the queue.
+    pub first: u64,
     pub records: Vec<Record>,
     pub outcomes: RefCell<Vec<Option<Outcome>>>,
 }
@@ -53,13 +55,18 @@ pub struct Parcel {
 }
 
 impl Parcel {
-    pub fn new(records: Vec<Record>, round: &Rc<Round>) -> (Self, Rc<Slip>) {
-        let slip = Rc::new(Slip { outcomes: RefCell::new(vec![None; records.len()]), records });
+    pub fn new(first: u64, records: Vec<Record>, round: &Rc<Round>) -> (Self, Rc<Slip>) {
+        let slip = Rc::new(Slip { first, outcomes: RefCell::new(vec![None; records.len()]), records });
         (Self { slip: slip.clone(), round: round.clone() }, slip)
     }
 
     pub fn records(&self) -> &[Record] {
         &self.slip.records
+    }
+
+    /// Offsets rise through a queue. A stored record keeps its own.
+    pub fn first_offset(&self) -> u64 {
+        self.slip.first
     }
 
     /// Gives the record at `index` its outcome, in any order.

@@ -72,7 +72,7 @@ pub fn settings<S: Settings>(yaml: &str) -> Arc<S> {
 
 /// A parcel for a sink, and the slip on which its outcomes appear.
 pub fn parcel(records: Vec<Record>) -> (Parcel, Rc<Slip>) {
-    Parcel::new(records, &Round::new(|| {}))
+    Parcel::new(0, records, &Round::new(|| {}))
 }
 
 /// What a committed session gave.

@@ -203,6 +203,7 @@ pub struct Welcome {
     pub can_retain: bool,
     pub can_tag: bool,
     pub max_packet: u64,
+    pub aliases: u16,
     pub keep_alive: Option<u16>,
 }
 
@@ -227,6 +228,7 @@ impl Welcome {
             can_retain: granted.and_then(|it| it.retain_available) != Some(0),
             can_tag: version == Version::V5 && granted.and_then(|it| it.subscription_identifiers_available) != Some(0),
             max_packet: granted.and_then(|it| it.max_packet_size).map_or(MAX_BODY, u64::from).min(MAX_BODY),
+            aliases: granted.and_then(|it| it.topic_alias_max).unwrap_or_default(),
             keep_alive: granted.and_then(|it| it.server_keep_alive).filter(|seconds| *seconds > 0),
         })
     }
@@ -249,7 +251,7 @@ fn v5_qos(qos: Qos) -> v5_codec::QoS {
 
 pub fn write_connect(out: &mut Vec<u8>, settings: &Connection, client_id: &str, password: &str) -> Result<()> {
     let username = settings.username.as_deref().unwrap_or_default();
-    let (keep_alive, clean) = (settings.keep_alive.0.as_secs() as u16, !settings.is_persistent());
+    let (keep_alive, clean) = (settings.keep_alive().as_secs() as u16, !settings.is_persistent());
     let will = settings.will.as_ref();
     if settings.version == Version::V3 {
         let last_will = will.map(|it| v3::LastWill::new(&it.topic, it.content.clone(), v3_qos(it.qos), it.retain));

@@ -1,6 +1,7 @@
 //! The MQTT link, and the source and sink that share it.
 
 mod connection;
+mod envelope;
 mod frame;
 pub mod link;
 mod mqtt_in;
@@ -9,7 +10,7 @@ mod properties;
 pub mod topic;
 
 pub use connection::{Address, Connection, Qos, Version, Will};
-pub use link::{Link, close_links, forget_departed_subscribers};
+pub use link::{Link, Traffic, close_links, forget_departed_subscribers, traffic};
 pub use mqtt_in::MqttIn;
 pub use mqtt_out::MqttOut;
 pub use properties::Properties;
@@ -22,4 +23,8 @@ pub fn register(registry: &mut weirgate_core::Registry) {
 /// The same in every build, since client ids and stored state depend on it.
 fn stable_hash(seed: u64, bytes: &[u8]) -> u64 {
     twox_hash::XxHash3_64::oneshot_with_seed(seed, bytes)
+}
+
+fn yes() -> bool {
+    true
 }

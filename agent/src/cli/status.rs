@@ -6,6 +6,7 @@ use anyhow::Result;
 use weirgate_core::ByteSize;
 use weirgate_core::monitor::printable;
 use weirgate_engine::ProcessorStatus;
+use weirgate_mqtt::Traffic;
 use weirgate_store::DEAD_LETTERS;
 
 use super::door::Door;
@@ -29,6 +30,9 @@ pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<(
     };
     let (used, max) = (ByteSize(status.storage.used_bytes), ByteSize(status.storage.max_bytes));
     writeln!(out, "{} is {state}; storage holds {used} of {max}", printable(&status.id))?;
+    if let Some(written) = &status.written {
+        writeln!(out, "{} written to disk, which is {} a day", ByteSize(written.bytes), ByteSize(written.bytes_a_day))?;
+    }
     if let Some(fleet) = &status.fleet {
         let trial = if fleet.standing.on_trial { ", on trial" } else { "" };
         writeln!(out, "its flow is {}{trial}", flow_name(&fleet.standing))?;
@@ -40,6 +44,11 @@ pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<(
         writeln!(out)?;
     }
     print_queues(&status, out)?;
+    if !status.connections.is_empty() {
+        writeln!(out)?;
+        let heading = ["CONNECTION", "CLIENT ID", "SENT", "RECEIVED", "PACKETS", "CONNECTS"];
+        table::print(out, &heading, 2, status.connections.iter().map(connection_row).collect())?;
+    }
     let notes = notes(&status);
     if !notes.is_empty() {
         writeln!(out)?;
@@ -53,6 +62,12 @@ fn processor_row(ProcessorStatus { name, kind, figures, .. }: &ProcessorStatus) 
     let rates = [figures.in_per_second, figures.out_per_second].map(rate);
     let waits = [figures.input_wait_seconds, figures.output_wait_seconds].map(duration);
     [name.to_string(), kind.to_string()].into_iter().chain(totals.map(grouped)).chain(rates).chain(waits).collect()
+}
+
+fn connection_row(traffic: &Traffic) -> Vec<String> {
+    let bytes = [traffic.bytes_sent, traffic.bytes_received].map(|bytes| ByteSize(bytes).to_string());
+    let counts = [traffic.packets_sent + traffic.packets_received, traffic.connects].map(grouped);
+    [traffic.address.to_string(), printable(&traffic.client_id)].into_iter().chain(bytes).chain(counts).collect()
 }
 
 pub fn print_queues(status: &Status, out: &mut impl Write) -> Result<()> {

@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use weirgate_core::{Text, Timestamp, json};
 use weirgate_engine::{FlowStatus, RETRY_SUFFIX};
+use weirgate_mqtt::Traffic;
 use weirgate_store::{QueueReport, Report, write_atomically};
 
 use super::Commands;
@@ -27,6 +28,10 @@ pub struct Status {
     pub flow: FlowStatus,
     pub queues: Vec<QueueStatus>,
     pub storage: Report,
+    /// What the running agent has written to any disk, output files included. Some kernels do not count it.
+    pub written: Option<Written>,
+    #[serde(default)]
+    pub connections: Vec<Traffic>,
     /// NaNs and infinities that were written as `null`.
     pub non_finite_as_null: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -48,6 +53,21 @@ pub struct QueueStatus {
     pub report: QueueReport,
     /// No processor of the running flow reads it.
     pub unread: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Written {
+    pub bytes: u64,
+    /// At the rate since the start, or over the first minute.
+    pub bytes_a_day: u64,
+}
+
+impl Written {
+    fn by_this_process(seconds: u64) -> Option<Self> {
+        let counts = std::fs::read_to_string("/proc/self/io").ok()?;
+        let bytes: u64 = counts.lines().find_map(|line| line.strip_prefix("write_bytes: "))?.parse().ok()?;
+        Some(Self { bytes, bytes_a_day: (bytes as f64 * 86_400.0 / seconds.max(60) as f64) as u64 })
+    }
 }
 
 impl Commands {
@@ -86,7 +106,13 @@ impl Commands {
                 queues.push(QueueStatus { name: key.to_string(), report, unread });
             }
         }
+        let connections = match &self.engine {
+            Some(engine) => engine.on_flow_thread(async || weirgate_mqtt::traffic()).await?,
+            None => Vec::new(),
+        };
         Ok(Status {
+            written: Written::by_this_process(self.started.elapsed().as_secs()).filter(|_| is_running),
+            connections,
             id: self.id.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             running: is_running,

@@ -21,6 +21,7 @@ const PACE: Duration = Duration::from_millis(12);
 pub const RETAIN_PACE: Duration = Duration::from_millis(1050);
 /// Makes up for a message that the broker dropped without ending the connection.
 const RENEWAL: Duration = Duration::from_secs(3600);
+const METERED_RENEWAL: Duration = Duration::from_secs(86_400);
 const POLL: Duration = Duration::from_millis(5);
 const CLOSED: &str = "the link to the broker is closed";
 
@@ -137,13 +138,13 @@ impl Office {
         {
             let (lost, name) = (link.lost(), filters.first().map(Filter::as_str).unwrap_or_default().into());
             let (filters, max_size) = (filters.clone(), MAX_PAYLOAD as u64);
-            let subscription =
-                link.subscribe(Interest { name, filters, qos, retained: Retained::Always, max_size, held: None });
+            let (retained, held, is_urgent) = (Retained::Always, None, true);
+            let subscription = link.subscribe(Interest { name, filters, qos, retained, max_size, held, is_urgent });
             tokio::select! {
                 () = forward(&subscription, &heard) => {}
                 () = heard.closed() => {}
                 () = lost => {}
-                () = sleep(RENEWAL) => {}
+                () = sleep(if self.connection.metered { METERED_RENEWAL } else { RENEWAL }) => {}
             }
             subscription.cancel();
         }

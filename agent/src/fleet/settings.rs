@@ -22,7 +22,7 @@ pub struct FleetSettings {
     /// What the fleet's topics start with.
     #[serde(default = "default_prefix")]
     pub prefix: String,
-    /// How often the device says how it is.
+    /// How often the device says how it is. On a metered connection it does so only if that has changed.
     #[serde(default = "default_heartbeat")]
     pub heartbeat: Period,
 }

@@ -77,6 +77,17 @@ fn a_broker_that_has_lost_everything_is_filled_again_and_versions_still_rise() {
 }
 
 #[test]
+fn on_a_metered_connection_a_heartbeat_is_sent_only_when_something_has_changed() {
+    let fleet = Fleet::new();
+    let settings = format!("fleet: {{ url: '{}', metered: true, heartbeat: 1s, trusted_keys: ops.pub }}", fleet.url);
+    let device = fleet.started_with("gw", &settings);
+    let mut heartbeats = fleet.broker.watch("weirgate/devices/gw/heartbeat");
+    std::thread::sleep(std::time::Duration::from_millis(2500));
+    assert_eq!(device.cli(&["stop", "lines"]).code, Some(0));
+    assert!(text(&heartbeats.receive().payload).contains("it is stopped"));
+}
+
+#[test]
 fn a_fleet_works_over_mqtt_3_and_under_a_prefix_of_its_own() {
     let fleet = Fleet::new();
     let settings = format!("fleet: {{ url: '{}', version: 3.1.1, prefix: plant/7, trusted_keys: ops.pub }}", fleet.url);

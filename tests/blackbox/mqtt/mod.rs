@@ -2,6 +2,7 @@
 
 mod bridge;
 mod connection;
+mod metered;
 mod publishing;
 mod refusals;
 mod subscribing;

@@ -22,6 +22,20 @@ fn it_subscribes_again_when_the_broker_has_lost_its_session() {
 }
 
 #[test]
+fn it_subscribes_again_when_a_connect_whose_answer_was_lost_may_have_made_the_session() {
+    let mock = MockBroker::new();
+    let mut agent = relay_on(&mock.url(), "s");
+    agent.start();
+    let mut packets = mock.welcome(false, &[]);
+    let grant = packets.suback(1);
+    packets.send_bytes(&grant);
+    wait_until_healthy(&agent, "source");
+    drop(packets);
+    drop(mock.accept());
+    assert!(matches!(mock.welcome(true, &[]).next_but_pings(), Packet::Subscribe(_)));
+}
+
+#[test]
 fn it_is_healthy_only_after_a_successful_suback() {
     let mock = MockBroker::new();
     let mut agent = relay_on(&mock.url(), "s");

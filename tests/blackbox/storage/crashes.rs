@@ -24,7 +24,7 @@ fn a_crash_around_a_commit_neither_skips_a_line_nor_reads_one_twice() {
 }
 
 #[test]
-fn a_crash_around_a_release_or_a_delete_loses_nothing_and_keeps_the_order() {
+fn a_crash_around_a_release_or_a_delete_leaves_each_line_in_the_output_file_once() {
     let lines = noise(20_000, 60);
     let points = ["release.before_commit", "release.after_commit", "delete.before_commit", "delete.after_commit"];
     for point in points.into_iter().chain(["sink.before_release"]) {
@@ -32,7 +32,7 @@ fn a_crash_around_a_release_or_a_delete_loses_nothing_and_keeps_the_order() {
         agent.write("agent.yaml", "storage: { archive: 64 KiB }");
         agent.write("flow.yaml", draining_flow("", ""));
         crash_at(&mut agent, point, 1);
-        assert_same(&without_repeats(drain(&mut agent)), &lines);
+        assert_same(&drain(&mut agent), &lines);
     }
 }
 
@@ -43,7 +43,17 @@ fn a_record_that_is_sent_again_keeps_its_id() {
     crash_at(&mut agent, "sink.before_release", 1);
     let files: Vec<_> = fs::read_dir(agent.run_job().path("sent")).unwrap().flatten().collect();
     assert_eq!(files.len(), 1);
-    assert_eq!(fs::read_to_string(files[0].path()).unwrap().lines().count(), 2);
+}
+
+#[test]
+fn a_batch_that_a_crash_cut_short_or_that_spans_a_rotation_is_finished_and_not_repeated() {
+    let lines = vec!["the same".to_owned(); 100];
+    let mut agent = agent_with_backlog(&lines);
+    agent.write("flow.yaml", draining_flow("", "rotate: { size: 360 B }"));
+    crash_at(&mut agent, "sink.before_release", 1);
+    fs::File::options().write(true).open(agent.path("output")).unwrap().set_len(94).unwrap();
+    agent.run_job();
+    assert_same(&["output.000001", "output.000002", "output"].map(|name| agent.lines(name)).concat(), &lines);
 }
 
 #[test]
@@ -82,7 +92,7 @@ fn state_commits_together_with_the_records_that_changed_it() {
     for point in ["append.before_commit", "append.after_commit", "release.before_commit", "release.after_commit"] {
         let mut agent = agent_with_input(flow, &lines);
         crash_at(&mut agent, point, 2);
-        assert_same(&without_repeats(agent.run_job().lines("output")), &without_repeats(lines.clone()));
+        assert_same(&agent.run_job().lines("output"), &Vec::from_iter(lines.iter().step_by(2).cloned()));
     }
 }
 

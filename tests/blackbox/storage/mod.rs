@@ -6,12 +6,11 @@ mod light;
 mod rules;
 mod space;
 
-use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::support::{Agent, free_port};
+use crate::support::{Agent, assert_same, free_port, noise};
 
 const MIB: u64 = 1 << 20;
 
@@ -30,13 +29,6 @@ fn draining_flow(source_keys: &str, sink_keys: &str) -> String {
         "processors:\n  source: {{type: file_in, paths: [input], follow: false, {source_keys}}}\n  \
          out: {{type: file_out, from: source, path: output, {sink_keys}}}\n"
     )
-}
-
-/// Numbered lines that do not compress.
-fn noise(count: usize, length: usize) -> Vec<String> {
-    let mut random = fastrand::Rng::with_seed(7);
-    let pool: String = (0..length + MIB as usize).map(|_| random.alphanumeric()).collect();
-    (0..count).map(|number| format!("{number} {}", &pool[number * length % MIB as usize..][..length])).collect()
 }
 
 fn agent_with_input(flow: &str, lines: &[String]) -> Agent {
@@ -59,24 +51,10 @@ fn drain(agent: &mut Agent) -> Vec<String> {
     agent.run_job().lines("output")
 }
 
-/// Delivery is at least once.
-fn without_repeats(mut lines: Vec<String>) -> Vec<String> {
-    let mut seen = HashSet::new();
-    lines.retain(|line| seen.insert(line.clone()));
-    lines
-}
-
 /// What the files below a folder take on disk.
 fn disk_usage(path: &Path) -> u64 {
     match fs::read_dir(path) {
         Ok(entries) => entries.flatten().map(|entry| disk_usage(&entry.path())).sum(),
         Err(_) => fs::metadata(path).map_or(0, |file| file.blocks() * 512),
     }
-}
-
-/// Says where two long lists differ, without printing them.
-#[track_caller]
-fn assert_same(actual: &[String], expected: &[String]) {
-    let differs = actual.iter().zip(expected).position(|(actual, expected)| actual != expected);
-    assert_eq!((actual.len(), differs), (expected.len(), None), "the lengths, and the first difference");
 }

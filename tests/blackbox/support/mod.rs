@@ -1,5 +1,6 @@
 mod agent;
 mod certificates;
+mod lines;
 mod mock_broker;
 mod mosquitto;
 mod packets;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use self::agent::{Agent, Ran};
 pub use self::certificates::{Authority, LOOPBACK};
+pub use self::lines::{assert_same, noise};
 pub use self::mock_broker::{MockBroker, Verdict};
 pub use self::mosquitto::Mosquitto;
 pub use self::packets::{NoPacket, Packet, Packets, Publish, message, retained, text};

@@ -109,6 +109,23 @@ impl Mosquitto {
         self
     }
 
+    /// With none of the settings that keep messages: it queues 1,000 for a client, and saves nothing.
+    pub fn as_installed() -> Self {
+        let mut broker = Self::stopped();
+        fs::write(broker.path("mosquitto.conf"), format!("listener {} 127.0.0.1\nallow_anonymous true\n", broker.port))
+            .unwrap();
+        broker.resume();
+        broker
+    }
+
+    pub fn kill(&mut self) -> &mut Self {
+        if let Some(mut child) = self.child.take() {
+            _ = child.kill();
+            _ = child.wait();
+        }
+        self
+    }
+
     /// Makes a stopped broker lose its sessions and retained messages.
     pub fn forget(&mut self) -> &mut Self {
         fs::remove_file(self.path("mosquitto.db")).unwrap();
@@ -118,9 +135,6 @@ impl Mosquitto {
 
 impl Drop for Mosquitto {
     fn drop(&mut self) {
-        if let Some(mut child) = self.child.take() {
-            _ = child.kill();
-            _ = child.wait();
-        }
+        self.kill();
     }
 }

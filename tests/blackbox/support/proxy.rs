@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use super::free_port;
 
@@ -21,6 +22,7 @@ struct Shared {
     is_mute: bool,
     sockets: Vec<TcpStream>,
     connections: usize,
+    bytes_a_second: Option<u32>,
 }
 
 impl Proxy {
@@ -53,6 +55,11 @@ impl Proxy {
     /// How many connections it has passed on.
     pub fn connections(&self) -> usize {
         self.shared.lock().unwrap().connections
+    }
+
+    /// Slows what clients send.
+    pub fn limit_to(&self, bytes_a_second: u32) {
+        self.shared.lock().unwrap().bytes_a_second = Some(bytes_a_second);
     }
 
     /// Closes the open connections.
@@ -95,7 +102,9 @@ fn carry(mut from: TcpStream, mut to: TcpStream, is_client: bool, shared: &Mutex
         if cut_at.is_some() {
             (state.is_mute, state.trigger) = (true, None);
         }
+        let rate = state.bytes_a_second.filter(|_| is_client);
         drop(state);
+        rate.inspect(|rate| thread::sleep(Duration::from_secs(read as u64) / *rate));
         if to.write_all(&chunk[..passed]).is_err() {
             break;
         }

@@ -129,6 +129,11 @@ impl Session {
         self.make(EventKind::Receive, origin, content.into(), attributes)
     }
 
+    /// Like [`Self::receive`], for a record from another agent. It keeps its id and time, so its lineage continues.
+    pub fn take_over(&mut self, origin: &str, record: Record) -> Record {
+        self.admit(EventKind::Receive, origin, record)
+    }
+
     /// Makes a record from nothing.
     pub fn create(&mut self, content: impl Into<Content>, attributes: Map) -> Record {
         self.make(EventKind::Create, "", content.into(), attributes)
@@ -362,6 +367,10 @@ impl Session {
             attributes.insert(CLOCK_UNSET, true);
         }
         let record = Record { id: RecordId::fresh(), time: self.now(), attributes, content };
+        self.admit(kind, origin, record)
+    }
+
+    fn admit(&mut self, kind: EventKind, origin: &str, record: Record) -> Record {
         self.work.made = (self.work.made.0 + 1, self.work.made.1 + record.size());
         self.work.output.chunk().totals.records_in += 1;
         self.note(kind, origin, record.id);

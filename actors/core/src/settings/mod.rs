@@ -54,6 +54,8 @@ pub struct Description {
     pub has_side_effects: bool,
     /// A sink that must see a record only once it is stored, and so keeps its id and offset through a crash.
     pub needs_stored_records: bool,
+    /// A sink that can tell when its last parcel comes again. It gets the next only once no crash can repeat the others.
+    pub knows_last_parcel: bool,
     pub resources: Vec<Resource>,
 }
 
@@ -66,6 +68,7 @@ impl Default for Description {
             finite: false,
             starts_over: false,
             mirrors_peer: false,
+            knows_last_parcel: false,
             needs_stored_records: false,
             is_heavy: false,
             has_side_effects: false,

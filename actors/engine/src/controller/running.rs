@@ -216,9 +216,9 @@ impl Running {
         let key = Key::new(&plan.flow, &step.name);
         match step.opener.clone() {
             Opener::Source(open) => self.start_shell(key, place, false, |it| source::start(it, session, open)),
-            Opener::Sink(open) => {
-                self.start_shell(key, place, false, |it| sink::start(it, session, open, step.sink.clone()))
-            }
+            Opener::Sink(open) => self.start_shell(key, place, false, |it| {
+                sink::start(it, session, open, step.sink.clone(), step.description.knows_last_parcel)
+            }),
             Opener::Transform(open) => {
                 self.start_shell(key, place, false, |it| stateful::run(it, Instance::new(session, open)))
             }

@@ -33,7 +33,6 @@ const SETTLE_GRACE: Duration = Duration::from_secs(2);
 
 /// A parcel that is out.
 struct Handed {
-    first: u64,
     slip: Rc<Slip>,
     released: usize,
     bytes: u64,
@@ -57,6 +56,7 @@ pub fn start(
     session: Session,
     open: OpenSink,
     options: Arc<SinkOptions>,
+    knows_last_parcel: bool,
 ) -> impl Future<Output = ()> {
     let context = session.context().clone();
     let sink = guarded(|| open(&context));
@@ -70,7 +70,8 @@ pub fn start(
         };
         let (screen, round) = (Screen::new(options), window.new_round());
         let wait = Wait::ForRecordsOrEndOfStream;
-        let mut feeder = Feeder { harness: &harness, window: &window, context, open, sink, screen, round, wait };
+        let mut feeder =
+            Feeder { harness: &harness, window: &window, context, open, sink, screen, round, wait, knows_last_parcel };
         let mut releaser = Releaser { harness: &harness, window: &window, session };
         let stopped = async {
             harness.unless_stopped(std::future::pending::<()>()).await;
@@ -119,8 +120,8 @@ impl Window {
 
     fn hand(&self, first: u64, records: Vec<Record>, round: &Rc<Round>) -> Parcel {
         let bytes = records.iter().map(|record| record.content.size()).sum();
-        let (parcel, slip) = Parcel::new(records, round);
-        self.handed.borrow_mut().push_back(Handed { first, slip, released: 0, bytes });
+        let (parcel, slip) = Parcel::new(first, records, round);
+        self.handed.borrow_mut().push_back(Handed { slip, released: 0, bytes });
         parcel
     }
 }
@@ -134,6 +135,7 @@ struct Feeder<'a> {
     screen: Screen,
     round: Rc<Round>,
     wait: Wait,
+    knows_last_parcel: bool,
 }
 
 impl Feeder<'_> {
@@ -197,6 +199,12 @@ impl Feeder<'_> {
         loop {
             if page.records.is_empty() {
                 *page = self.read(page.first).await?;
+            }
+            if self.knows_last_parcel {
+                // In a steady flow this costs no write: the release went with the commit of these records.
+                self.window.until(|| self.window.is_empty()).await;
+                self.harness.root.all_committed().await;
+                self.harness.store.write_releases(&self.harness.key).await?;
             }
             let (now, screen) = (self.context.clock.now(), &self.screen);
             let verdicts =
@@ -281,7 +289,7 @@ impl Releaser<'_> {
             outcomes.extend(oldest.slip.outcomes.borrow()[oldest.released..].iter().map_while(Clone::clone));
             let released = oldest.released + outcomes.len() - records.len();
             records.extend_from_slice(&oldest.slip.records[oldest.released..released]);
-            self.window.position.set(oldest.first + released as u64);
+            self.window.position.set(oldest.slip.first + released as u64);
             oldest.released = released;
             if released == oldest.slip.records.len() {
                 handed.pop_front();

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::Ipv6Addr;
 use std::num::NonZeroU16;
 use std::str::FromStr;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -33,15 +34,17 @@ pub struct Connection {
     /// The protocol version. Under 3.1.1 a broker cannot say that it refused a message.
     #[serde(default)]
     pub version: Version,
-    /// How often a quiet link is pinged, and how long the broker may take to answer.
-    #[serde(default = "seconds::<30>")]
-    pub keep_alive: Period,
+    /// Spare a link that is paid for by the byte: fewer pings and attempts, topic aliases, and heartbeats only on change.
+    #[serde(default)]
+    pub metered: bool,
+    /// How often a quiet link is pinged, and how long the broker may take to answer, which is a minute at most.
+    /// The default is 30 seconds, or 10 minutes if metered.
+    pub keep_alive: Option<Period>,
     /// How long the broker keeps messages for the agent while it is away. `0s` asks for a clean session each time.
     #[serde(default = "seconds::<{ 30 * 86_400 }>")]
     pub session_expiry: Period,
-    /// The longest wait between two attempts to connect.
-    #[serde(default = "seconds::<10>")]
-    pub max_backoff: Period,
+    /// The longest wait between two attempts to connect. The default is 10 seconds, or 2 minutes if metered.
+    pub max_backoff: Option<Period>,
     /// How many sent messages may await their acknowledgement. An MQTT 5 broker can lower it.
     #[serde(default = "default_window")]
     pub max_in_flight: NonZeroU16,
@@ -92,6 +95,19 @@ impl Connection {
         })
     }
 
+    pub fn keep_alive(&self) -> Duration {
+        self.keep_alive.map_or(Duration::from_secs(if self.metered { 600 } else { 30 }), |period| period.0)
+    }
+
+    /// How long the broker may take to answer.
+    pub fn patience(&self) -> Duration {
+        self.keep_alive().min(Duration::from_secs(60))
+    }
+
+    pub fn max_backoff(&self) -> Duration {
+        self.max_backoff.map_or(Duration::from_secs(if self.metered { 120 } else { 10 }), |period| period.0)
+    }
+
     pub fn is_persistent(&self) -> bool {
         !self.session_expiry.0.is_zero()
     }
@@ -131,7 +147,7 @@ impl Connection {
         if self.client_id.as_deref() == Some("") {
             error("client_id", "the client id is empty", "leave the key out to get a stable id for this device");
         }
-        if !(1..=u16::MAX.into()).contains(&self.keep_alive.0.as_secs()) {
+        if !(1..=u16::MAX.into()).contains(&self.keep_alive().as_secs()) {
             error("keep_alive", "this is out of range", "write a time from 1s to 18h");
         }
         if let Some(will) = &self.will {

@@ -49,7 +49,7 @@ pub async fn run(link: Rc<Shared>, rivals: Vec<Rc<Shared>>) {
             }
         }
         tried = 0;
-        unless_ended(&link, sleep(backoff(driver.failures, link.settings.max_backoff.0))).await;
+        unless_ended(&link, sleep(backoff(driver.failures, link.settings.max_backoff()))).await;
         driver.failures += 1;
     }
 }
@@ -88,6 +88,7 @@ impl Driver<'_> {
             Ok((socket, password)) => serve(link, address, socket, &password).await,
             Err(error) => Err(error),
         };
+        link.meter.borrow_mut().watch(None);
         let client = &mut *link.client.borrow_mut();
         let was_connected = client.is_connected();
         match served {

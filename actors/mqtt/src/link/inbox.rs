@@ -45,6 +45,8 @@ pub struct Interest {
     pub max_size: u64,
     /// What the broker's session held when this subscriber last heard.
     pub held: Option<Held>,
+    /// Its QoS 0 messages are taken even when the intake is full, since they may be what makes room.
+    pub is_urgent: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -136,10 +138,17 @@ impl Inbox {
         self.bytes + self.owed.len() * size_of::<(u64, u8, u16)>() >= INTAKE_BYTES
     }
 
-    /// Whether the subscribers whose names start with `prefix` may have a message although the intake is full.
-    pub fn has_spare_room(&self, prefix: &str) -> bool {
-        let named = self.subscribers.iter().filter(|it| it.interest.name.starts_with(prefix));
-        named.flat_map(|it| &it.kept).map(|kept| kept.cost).sum::<usize>() < SPARE_BYTES
+    pub fn has_urgent(&self) -> bool {
+        self.subscribers.iter().any(|it| it.interest.is_urgent)
+    }
+
+    /// Whether an urgent subscriber wants this topic, and may have a message although the intake is full.
+    pub fn has_spare_room(&self, topic: &str) -> bool {
+        let wants = |it: &&Subscriber| it.interest.filters.iter().any(|filter| filter.matches(topic));
+        let takers = self.subscribers.iter().filter(wants);
+        takers.clone().any(|it| it.interest.is_urgent)
+            && takers.filter(|it| it.interest.is_urgent).flat_map(|it| &it.kept).map(|it| it.cost).sum::<usize>()
+                < SPARE_BYTES
     }
 
     pub fn owes_nothing(&self) -> bool {

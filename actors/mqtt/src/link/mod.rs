@@ -8,6 +8,7 @@
 //!
 //! `client` is the state machine and does no network I/O; `driver` is the task that connects it to a socket.
 
+mod aliases;
 mod client;
 mod dial;
 mod driver;
@@ -17,10 +18,10 @@ mod outbox;
 mod subscriptions;
 #[cfg(test)]
 mod tests;
+mod traffic;
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
@@ -32,6 +33,8 @@ use self::client::Client;
 pub use self::inbox::{Interest, Message, Retained};
 pub use self::outbox::{Answer, Loss, Payload, Publication, Sender, Wire};
 pub use self::subscriptions::{Held, Terms};
+use self::traffic::Meter;
+pub use self::traffic::Traffic;
 use crate::Connection;
 pub use crate::frame::Reason;
 
@@ -44,11 +47,13 @@ struct Shared {
     settings: Connection,
     client_id: String,
     client: RefCell<Client>,
+    meter: RefCell<Meter>,
+    opened: Instant,
     users: Cell<usize>,
     /// When the link ends, set while it has no user.
     ends_at: Cell<Option<Instant>>,
     ended: Cell<bool>,
-    driver: Cell<Option<Waker>>,
+    driver: Cell<Option<std::task::Waker>>,
     /// Told when the connection comes or goes, when all has been written, and when the link has ended.
     changed: Notify,
 }
@@ -101,6 +106,28 @@ pub fn forget_departed_subscribers() {
     LINKS.with_borrow(|links| links.iter().for_each(|link| link.change().forget_departed()));
 }
 
+/// Of each link of this thread.
+pub fn traffic() -> Vec<Traffic> {
+    let of_link = |link: &Rc<Shared>| Traffic {
+        address: link.client.borrow().address.clone(),
+        client_id: link.client_id.clone(),
+        connected: link.client.borrow().is_connected(),
+        seconds: link.opened.elapsed().as_secs(),
+        ..link.meter.borrow().read()
+    };
+    LINKS.with_borrow(|links| links.iter().filter(|link| !link.ended.get()).map(of_link).collect())
+}
+
+/// Tells a link that a sender has something new, without being a share in it.
+#[derive(Clone)]
+pub struct Waker(Rc<Shared>);
+
+impl Waker {
+    pub fn wake(&self) {
+        self.0.wake();
+    }
+}
+
 /// One user's share in a link. Its monitor shows the link's problems.
 pub struct Link {
     shared: Rc<Shared>,
@@ -129,6 +156,8 @@ impl Link {
                 client: RefCell::new(Client::new(settings, &client_id, now)),
                 settings: settings.clone(),
                 client_id,
+                meter: RefCell::default(),
+                opened: now,
                 users: Cell::new(0),
                 ends_at: Cell::new(None),
                 ended: Cell::new(false),
@@ -160,8 +189,7 @@ impl Link {
         async move { shared.until(|| shared.client.borrow().losses > before).await }
     }
 
-    /// Keeps the topics that start with `prefix` for this share: no other sender may publish to them, and a full
-    /// intake does not keep them from a subscriber whose name starts the same way.
+    /// Keeps the topics that start with `prefix` for this share: no other sender may publish to them.
     pub fn reserve(&self, prefix: &str) {
         self.shared.change().outbox.reserved = Some((self.user, prefix.into()));
     }
@@ -188,6 +216,10 @@ impl Link {
     /// Says that a sender has something new.
     pub fn wake(&self) {
         self.shared.wake();
+    }
+
+    pub fn waker(&self) -> Waker {
+        Waker(self.shared.clone())
     }
 
     /// Waits for a connection, sends one message and waits for the broker's answer. It does not try again.

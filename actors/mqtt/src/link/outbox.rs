@@ -10,10 +10,11 @@ use anyhow::{Context, Result, ensure};
 use tokio::sync::oneshot;
 use weirgate_core::{ByteSize, Text};
 
+use super::aliases::{Alias, Aliases};
 use super::echoes::{self, Echoes};
 use super::subscriptions::Subscriptions;
 use crate::frame::{PublishHead, Reason, Welcome};
-use crate::{Connection, Properties, Qos, properties, topic};
+use crate::{Connection, Properties, Qos, Version, properties, topic};
 
 /// Packet ids up to this one are for messages, and the rest for subscriptions.
 pub const LAST_PUBLISH_ID: u16 = 60_000;
@@ -93,6 +94,7 @@ struct Flight {
     /// QoS 0 messages that are not written yet.
     unwritten: Vec<Ticket>,
     stream: Option<std::io::Take<Box<dyn BufRead>>>,
+    aliases: Aliases,
     last_topic: Text,
     last_terms: Option<(u64, Qos, bool)>,
 }
@@ -127,6 +129,10 @@ impl Wire<'_> {
         self.line.welcome.can_retain
     }
 
+    pub fn max_packet(&self) -> u64 {
+        self.line.welcome.max_packet
+    }
+
     pub fn max_qos(&self) -> Qos {
         self.line.welcome.max_qos
     }
@@ -156,13 +162,27 @@ impl Wire<'_> {
         }
         let (flight, start) = (&mut *self.flight, self.line.out.len());
         let id = ((flight.oldest + flight.tickets.len()) % usize::from(LAST_PUBLISH_ID) + 1) as u16;
-        let head = PublishHead { topic, id: (qos == Qos::AtLeastOnce).then_some(id), retain, properties };
+        let uses_aliases = self.line.settings.metered && self.line.settings.version == Version::V5;
+        let alias = uses_aliases.then(|| flight.aliases.find(topic, self.line.welcome.aliases)).flatten();
+        let aliased = alias.as_ref().map(|(Alias::New(alias) | Alias::Known(alias))| Properties {
+            topic_alias: Some(*alias),
+            ..properties.cloned().unwrap_or_default()
+        });
+        let head = PublishHead {
+            topic: if matches!(alias, Some(Alias::Known(_))) { "" } else { topic },
+            id: (qos == Qos::AtLeastOnce).then_some(id),
+            retain,
+            properties: aliased.as_ref().or(properties),
+        };
         let packet_size =
             head.write(self.line.out, self.line.settings.version, size).map_err(|error| error.to_string())?;
         if packet_size > self.line.welcome.max_packet {
             self.line.out.truncate(start);
             let most = ByteSize(self.line.welcome.max_packet);
             return Err(format!("the packet has {packet_size} bytes, over the broker's limit of {most}"));
+        }
+        if let Some(Alias::New(alias)) = alias {
+            flight.aliases.keep(topic, alias);
         }
         if !self.line.settings.receive_own && self.line.subscriptions.echoes(topic) {
             self.line.echoes.expect(echoes::fingerprint(topic, sample, size), self.now);

@@ -63,6 +63,7 @@ pub struct Subscriptions {
     /// Filters whose retained values may be arriving, each with the number of the ping that follows its SUBSCRIBE.
     replaying: Vec<(Filter, u64)>,
     has_connected: bool,
+    unanswered_connects: u64,
     /// `held` comes from an earlier run, and no message has shown it to be true.
     is_hearsay: bool,
     pub recheck_at: Option<Instant>,
@@ -96,10 +97,16 @@ impl Subscriptions {
         self.is_stale = true;
     }
 
-    pub fn connected(&mut self, session: String, welcome: &Welcome, version: Version, now: Instant) {
+    pub fn connecting(&mut self) {
+        self.unanswered_connects += 1;
+    }
+
+    pub fn connected(&mut self, session: String, welcome: &Welcome, now: Instant) {
+        // A CONNECT whose answer was lost may have made this session, with nothing in it.
+        let may_be_empty = std::mem::take(&mut self.unanswered_connects) > 1;
         if !welcome.session_present {
             self.held.terms.clear();
-        } else if self.held.session != session {
+        } else if self.held.session != session || may_be_empty {
             self.doubted.extend(self.held.terms.iter().map(|terms| terms.filter.clone()));
         }
         // A request that was never answered may or may not have been carried out.
@@ -109,8 +116,8 @@ impl Subscriptions {
                 Request::Unsubscribe(filter) => filter,
             });
         }
-        // A run can end between making a new session and subscribing. Only MQTT 5 can ask again with no side effect.
-        self.is_hearsay &= welcome.session_present && version == Version::V5;
+        // A run can end between making a new session and subscribing.
+        self.is_hearsay &= welcome.session_present;
         self.recheck_at = self.is_hearsay.then_some(now + RECHECK);
         self.held.session = session;
         self.refused.clear();

@@ -12,9 +12,10 @@ use weirgate_core::record::{ERROR, FAILED_IN, PARTIAL};
 use weirgate_core::settings::{Description, Emits, Objections};
 use weirgate_core::{ByteSize, Map, Port, Progress, Session, Settings, Source, Text};
 
+use crate::envelope::Unpacker;
 use crate::link::{Interest, Message, Retained, Subscription};
 use crate::topic::Filter;
-use crate::{Connection, Link, Qos, properties};
+use crate::{Connection, Link, Qos, properties, yes};
 
 /// Records of one topic share their attributes, for this many topics of up to this length.
 const CACHED_TOPICS: usize = 2048;
@@ -24,6 +25,7 @@ const CACHED_TOPIC_BYTES: usize = 256;
 ///
 /// It sets the attributes `topic` and `retain`, and one for each `{capture}` in the filter. An MQTT 5 message may add
 /// `content_type`, `response_topic`, `correlation_data`, `user_properties`, `message_expiry` and `utf8`.
+/// A record from another agent's envelope keeps its id and attributes, and gets `sender` and `envelope_topic`.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MqttInSettings {
@@ -40,6 +42,9 @@ pub struct MqttInSettings {
     /// A larger message is not read into memory. It leaves a dead letter that names its topic and size.
     #[serde(default = "default_max_message_size")]
     max_message_size: ByteSize,
+    /// Unpack and answer the envelopes of other agents. Turn it off to pass them on as they are.
+    #[serde(default = "yes")]
+    envelope: bool,
 }
 
 fn default_max_message_size() -> ByteSize {
@@ -74,6 +79,7 @@ impl Settings for MqttInSettings {
 pub struct MqttIn {
     subscription: Subscription,
     recorder: Recorder,
+    unpacker: Option<Unpacker>,
 }
 
 impl Source for MqttIn {
@@ -89,8 +95,10 @@ impl Source for MqttIn {
             retained: settings.retained,
             max_size,
             held: stored::held(session),
+            is_urgent: false,
         });
-        Ok(Self { subscription, recorder: Recorder { settings, max_size, attributes: HashMap::new() } })
+        let unpacker = settings.envelope.then(|| Unpacker::new(subscription.link(), &context.monitor));
+        Ok(Self { subscription, unpacker, recorder: Recorder { settings, max_size, attributes: HashMap::new() } })
     }
 
     async fn read(&mut self, session: &mut Session) -> Result<Progress> {
@@ -99,12 +107,18 @@ impl Source for MqttIn {
             let has_stored = self.subscription.take_held().is_some_and(|held| stored::set_held(session, &held));
             let origin = self.subscription.link().address();
             let receipt = self.subscription.take(|message| {
-                let has_room = !session.is_full();
-                if has_room {
+                if session.is_full() || self.unpacker.as_ref().is_some_and(Unpacker::has_part) {
+                    return false;
+                }
+                let captured = || self.recorder.attributes(message);
+                if !self.unpacker.as_mut().is_some_and(|unpacker| unpacker.take(session, &origin, message, captured)) {
                     self.recorder.record(session, &origin, message);
                 }
-                has_room
+                true
             });
+            if let Some(unpacker) = &mut self.unpacker {
+                unpacker.write_part(session).await?;
+            }
             match receipt {
                 Some(receipt) if receipt.is_awaited() => session.after_commit(|| receipt.acknowledge()),
                 Some(receipt) => session.tidy_after_commit(|| receipt.acknowledge()),

@@ -57,7 +57,7 @@ struct State {
 impl Courier {
     pub fn new(settings: Arc<MqttOutSettings>, context: &Context) -> Self {
         let state = State {
-            max_backoff: settings.connection.max_backoff.0,
+            max_backoff: settings.connection.max_backoff(),
             rate_limit: settings.rate_limit.map(|rate| RateLimit::new(rate, Instant::now())),
             composer: Composer::new(settings, context),
             monitor: context.monitor.clone(),

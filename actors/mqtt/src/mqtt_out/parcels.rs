@@ -40,6 +40,11 @@ impl Parcels {
         self.find(token).map(|(at, index)| &self.held[at].parcel.records()[index])
     }
 
+    /// Its place in the queue.
+    pub fn offset(&self, token: u64) -> Option<u64> {
+        self.find(token).map(|(at, index)| self.held[at].parcel.first_offset() + index as u64)
+    }
+
     pub fn undecided(&self) -> impl Iterator<Item = u64> {
         let all = self.held.iter().flat_map(|held| (held.first..).zip(&held.decided));
         all.filter(|(_, decided)| !**decided).map(|(token, _)| token)

@@ -145,6 +145,9 @@ impl Queues {
         }
         self.log_newly_full(&was_full);
         self.short_of_space = shortage.is_some();
+        if self.short_of_space {
+            self.volumes.give_up_idle_drafts();
+        }
         if shortage.is_some() || (transaction.commits.is_empty() && self.deferred.is_empty()) {
             self.set_problem(shortage);
         }

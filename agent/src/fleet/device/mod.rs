@@ -99,7 +99,7 @@ impl Attendance {
         let tasks = [
             actix::spawn(member.clone().listen(listener)),
             actix::spawn(member.clone().deploy_pushes()),
-            actix::spawn(member.clone().keep_reporting(settings.heartbeat.0)),
+            actix::spawn(member.clone().keep_reporting(settings.heartbeat.0, settings.connection.metered)),
         ];
         Ok(Some(Self { member, tasks }))
     }

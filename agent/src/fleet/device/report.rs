@@ -20,9 +20,17 @@ const PROBLEMS_SHOWN: usize = 3;
 const REST: Duration = Duration::from_millis(100);
 
 impl Member {
-    pub(super) async fn keep_reporting(self: Rc<Self>, heartbeat: Duration) {
-        let mut reporter =
-            Reporter { member: &self, heartbeat, sent: None, retained: None, last_retain: None, next_beat: None };
+    pub(super) async fn keep_reporting(self: Rc<Self>, heartbeat: Duration, is_metered: bool) {
+        let mut reporter = Reporter {
+            member: &self,
+            heartbeat,
+            is_metered,
+            last_beat: None,
+            sent: None,
+            retained: None,
+            last_retain: None,
+            next_beat: None,
+        };
         loop {
             if let Err(error) = reporter.report_once().await {
                 // A new connection makes up for it.
@@ -63,6 +71,9 @@ impl Member {
 struct Reporter<'a> {
     member: &'a Member,
     heartbeat: Duration,
+    is_metered: bool,
+    /// The [outline] of the last heartbeat.
+    last_beat: Option<Health>,
     /// The gist of the last status, and of the last that was retained.
     sent: Option<Report>,
     retained: Option<Report>,
@@ -101,12 +112,22 @@ impl Reporter<'_> {
         if Instant::now() >= next_beat {
             self.next_beat = Some(Instant::now() + self.heartbeat);
             let Report { standing, health, .. } = report;
-            member
-                .tell("heartbeat", &Heartbeat { version: standing.version, on_trial: standing.on_trial, health }, false)
-                .await?;
+            let outline = Some(outline(&health));
+            if !self.is_metered || outline != self.last_beat {
+                let heartbeat = Heartbeat { version: standing.version, on_trial: standing.on_trial, health };
+                member.tell("heartbeat", &heartbeat, false).await?;
+                self.last_beat = outline;
+            }
         }
         Ok(())
     }
+}
+
+/// What counts as a change: another problem, or a figure that has doubled. A few records under way are no backlog.
+fn outline(health: &Health) -> Health {
+    let rough = |figure: u64| figure.checked_ilog2().map_or(0, |power| u64::from(power) + 1);
+    let [queued, dead_letters, errors] = [health.queued / 128, health.dead_letters, health.errors].map(rough);
+    Health { queued, dead_letters, errors, oldest_seconds: None, ..health.clone() }
 }
 
 fn health(status: &Status) -> Health {

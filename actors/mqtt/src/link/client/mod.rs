@@ -164,6 +164,7 @@ impl Client {
     /// Starts a connection on a new socket.
     pub fn begin(&mut self, address: &Address, password: &str, now: Instant) -> Result<()> {
         (self.address, self.visit, self.out) = (address.to_string().into(), Visit::new(now), Vec::new());
+        self.subscriptions.connecting();
         frame::write_connect(&mut self.out, &self.settings, &self.client_id, password)
     }
 
@@ -241,18 +242,22 @@ impl Client {
 
     /// Tells every user of the link.
     pub fn report(&self, message: &str) {
-        self.users.iter().for_each(|(_, monitor)| monitor.report(message));
+        self.monitors().for_each(|monitor| monitor.report(message));
     }
 
     pub fn count(&self, name: &str, more: u64) {
-        self.users.iter().for_each(|(_, monitor)| monitor.count(name, more));
+        self.monitors().for_each(|monitor| monitor.count(name, more));
+    }
+
+    /// Each once, though a processor may have several shares.
+    fn monitors(&self) -> impl Iterator<Item = &Monitor> {
+        let is_first = |at: usize, monitor: &Monitor| self.users[..at].iter().all(|(_, earlier)| earlier != monitor);
+        self.users.iter().enumerate().filter(move |(at, (_, it))| is_first(*at, it)).map(|(_, (_, monitor))| monitor)
     }
 
     fn keep_alive(&self) -> Duration {
         let granted = self.visit.welcome.and_then(|welcome| welcome.keep_alive);
-        granted.map_or(self.settings.keep_alive.0, |seconds| {
-            self.settings.keep_alive.0.min(Duration::from_secs(seconds.into()))
-        })
+        self.settings.keep_alive().min(granted.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into())))
     }
 
     fn ping(&mut self, now: Instant) {
@@ -262,7 +267,8 @@ impl Client {
 
     /// Fails if an answer is overdue, and else says when one will be. No time counts while the socket is left unread.
     fn watch(&mut self, now: Instant) -> Result<Option<Instant>> {
-        let patience = self.keep_alive() * (1 << if self.is_connected() { self.timeouts.min(3) } else { 0 });
+        let patience = self.keep_alive().min(self.settings.patience())
+            * (1 << if self.is_connected() { self.timeouts.min(3) } else { 0 });
         let visit = &mut self.visit;
         let awaits_answer = self.outbox.is_waiting() || self.subscriptions.is_waiting();
         let awaits_anything =
@@ -285,12 +291,13 @@ impl Client {
     }
 
     fn show_health(&self) {
-        for (user, monitor) in &self.users {
+        let problem = |(user, _): &(u64, Monitor)| {
             let mut subscribers = self.inbox.subscribers.iter().filter(|it| it.user == *user);
+            subscribers.find_map(|it| self.subscriptions.problem(&it.interest)).or_else(|| self.outbox.problem(*user))
+        };
+        for monitor in self.monitors() {
             monitor.set_problem(match self.is_connected() {
-                true => subscribers
-                    .find_map(|it| self.subscriptions.problem(&it.interest))
-                    .or_else(|| self.outbox.problem(*user)),
+                true => self.users.iter().filter(|(_, own)| own == monitor).find_map(problem),
                 false => Some(self.outage.clone()),
             });
         }

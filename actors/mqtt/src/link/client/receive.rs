@@ -14,6 +14,7 @@ use crate::link::Message;
 
 /// What a packet may hold besides a payload.
 const MAX_OVERHEAD: usize = 256 << 10;
+const URGENT_BYTES: usize = 1 << 10;
 const MALFORMED: &str = "the broker sent a malformed packet";
 
 /// The broker's DISCONNECT.
@@ -72,6 +73,8 @@ impl Client {
                     rest.advance(packet.len());
                 }
                 (Admission::Take, None) if fits => break,
+                // It may turn out to be urgent.
+                (_, None) if header.body_size <= URGENT_BYTES => break,
                 (admission, _) => {
                     let start = &packet.unwrap_or(rest)[header.size..];
                     if !self.begin_skip(header, start, admission)? {
@@ -83,12 +86,10 @@ impl Client {
         Ok(input.len() - rest.len())
     }
 
-    /// Whether a message has a reserved topic, and so passes a full intake.
+    /// Whether a message passes a full intake.
     fn is_urgent(&self, header: Header, input: &[u8]) -> bool {
-        let Some((_, prefix)) = self.outbox.reserved.as_ref().filter(|_| self.inbox.is_full()) else { return false };
-        let topic = frame::take_topic_and_id(&mut &input[header.size..], header);
-        let is_reserved = topic.is_some_and(|(topic, _)| topic.starts_with(prefix.as_bytes()));
-        is_reserved && header.qos() == 0 && self.inbox.has_spare_room(prefix)
+        let topic = || str::from_utf8(frame::take_topic_and_id(&mut &input[header.size..], header)?.0).ok();
+        self.inbox.is_full() && header.qos() == 0 && topic().is_some_and(|topic| self.inbox.has_spare_room(topic))
     }
 
     /// Holding the broker back is best. But it also holds back the answers to what this client sends, which may be the
@@ -102,7 +103,7 @@ impl Client {
             return Admission::Take;
         }
         let is_stalled = now >= *self.visit.full_since.get_or_insert(now) + STALL;
-        let must_read_on = self.outbox.is_waiting() || self.visit.is_proof_wanted || self.outbox.reserved.is_some();
+        let must_read_on = self.outbox.is_waiting() || self.visit.is_proof_wanted || self.inbox.has_urgent();
         match qos {
             0 if is_stalled => Admission::Shed,
             _ if !is_stalled || !must_read_on => Admission::Wait,
@@ -220,7 +221,7 @@ impl Client {
                 let dialect = if version == Version::V3 { "3.1.1" } else { "5" };
                 let session = format!("{} as `{}` with MQTT {dialect}", self.address, self.client_id);
                 tracing::info!("connected to {session}");
-                self.subscriptions.connected(session, &welcome, version, now);
+                self.subscriptions.connected(session, &welcome, now);
                 if !welcome.session_present {
                     self.inbox.announce_held_changed();
                 }

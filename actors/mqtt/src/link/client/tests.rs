@@ -27,8 +27,15 @@ impl Rig {
     fn subscribe(&mut self, name: &str, filter: &str, held: Option<Held>) -> u64 {
         let user = self.client.add_user(Monitor::new(name, Clock::system()));
         let (name, filters) = (name.into(), vec![filter.parse().unwrap()]);
-        let interest =
-            Interest { name, filters, qos: Qos::AtLeastOnce, retained: Retained::Once, max_size: 1 << 20, held };
+        let interest = Interest {
+            name,
+            filters,
+            qos: Qos::AtLeastOnce,
+            retained: Retained::Once,
+            max_size: 1 << 20,
+            held,
+            is_urgent: false,
+        };
         self.client.subscribe(user, interest).0
     }
 

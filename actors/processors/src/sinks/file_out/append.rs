@@ -6,10 +6,11 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 
 use rustix::fs::{AtFlags, Dir, OFlags, renameat, statat, unlinkat};
 use rustix::io::Errno;
-use weirgate_core::Timestamp;
+use weirgate_core::{RecordId, Timestamp};
 
 use super::Rotation;
 use super::place::Place;
+use super::repeat::{Bookmark, Comparison};
 use crate::sinks::line::{Line, buffered};
 
 const NUMBER_DIGITS: usize = 6;
@@ -46,6 +47,36 @@ impl<'a> Appender<'a> {
         Ok(Self { place, out, size, undo: None, is_torn, is_device, modified_second: metadata.mtime() })
     }
 
+    /// Notes that what is appended next continues the batch that starts with `first`, after this many lines.
+    pub fn mark(&mut self, first: RecordId, rotated_lines: u64) {
+        let start = self.size + u64::from(self.is_torn);
+        Bookmark { rotated_lines, start }.set(self.out().get_ref(), first);
+    }
+
+    pub fn bookmark(&mut self, first: RecordId) -> Option<Bookmark> {
+        Bookmark::find(self.out().get_ref(), first)
+    }
+
+    /// Whether the line is there already, which moves the bookmark on. What a crash left of it is cut off.
+    pub fn holds(&mut self, line: &mut Line, bookmark: &mut Bookmark) -> io::Result<bool> {
+        if bookmark.rotated_lines > 0 {
+            bookmark.rotated_lines -= 1;
+            return Ok(true);
+        }
+        let (size, start) = (self.size, bookmark.start);
+        let mut comparison = Comparison { file: self.out().get_ref(), size, at: start, differs: start >= size };
+        line.write_to(&mut comparison)?;
+        match comparison {
+            Comparison { differs: true, .. } => return Ok(false),
+            Comparison { at, .. } if at <= size => bookmark.start = at,
+            Comparison { file, .. } => {
+                file.set_len(start)?;
+                (self.size, self.is_torn) = (start, false);
+            }
+        }
+        Ok(bookmark.start > start)
+    }
+
     pub fn append(&mut self, line: &mut Line) -> io::Result<()> {
         self.undo.get_or_insert(self.size);
         if std::mem::take(&mut self.is_torn) {
@@ -63,6 +94,10 @@ impl<'a> Appender<'a> {
         }
         self.undo = None;
         Ok(())
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
     }
 
     pub fn has_room(&self, rotation: Rotation, more: u64) -> bool {

@@ -4,20 +4,23 @@
 
 mod append;
 mod place;
+mod repeat;
 #[cfg(test)]
 mod tests;
 mod whole;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use weirgate_core::settings::{IndexMap, Objections};
+use weirgate_core::settings::{Description, IndexMap, Objections};
 use weirgate_core::{ByteSize, Context, Outcome, Parcel, Period, Record, Settings, Sink, Text};
 
 use self::append::Appender;
 use self::place::{PathTemplate, Place};
+use self::repeat::Bookmark;
 use super::line::{Line, LineBreaks};
 use super::worker::{Outcomes, Worker};
 
@@ -92,6 +95,10 @@ impl Settings for FileOutSettings {
             objections.warning("path", message, "begin the path with a folder, as in out/{{ name }}");
         }
     }
+
+    fn describe(&self) -> Description {
+        Description { knows_last_parcel: self.format == Format::Lines, ..Description::default() }
+    }
 }
 
 pub struct FileOut {
@@ -104,7 +111,7 @@ impl Sink for FileOut {
 
     fn open(settings: Arc<FileOutSettings>, context: &Context) -> Result<Self> {
         let destination = settings.path.to_string().into();
-        let writer = Writer { settings, context: context.clone() };
+        let mut writer = Writer { settings, context: context.clone(), repeating: HashMap::new() };
         let worker = Worker::spawn("file_out", move |records, outcomes| writer.write(records, outcomes))?;
         Ok(Self { worker, destination })
     }
@@ -121,11 +128,13 @@ impl Sink for FileOut {
 struct Writer {
     settings: Arc<FileOutSettings>,
     context: Context,
+    /// The files in which the last batch was all a repeat, so that the next may be too.
+    repeating: HashMap<String, Bookmark>,
 }
 
 impl Writer {
-    fn write(&self, records: &[Record], outcomes: &mut Outcomes) -> Result<()> {
-        let path = &self.settings.path;
+    fn write(&mut self, records: &[Record], outcomes: &mut Outcomes) -> Result<()> {
+        let path = &self.settings.clone().path;
         for (name, indices) in self.group_by_file(records, outcomes) {
             let Err(error) = self.write_file(&name, &indices, records, outcomes) else { continue };
             let what = format!("cannot write {}", path.folder().join(&name).display());
@@ -156,7 +165,7 @@ impl Writer {
     }
 
     fn write_file(
-        &self,
+        &mut self,
         name: &str,
         indices: &[usize],
         records: &[Record],
@@ -173,16 +182,30 @@ impl Writer {
         }
         let (rotation, now) = (self.settings.rotate.unwrap_or_default(), self.context.clock.now());
         let (mut file, mut line) = (Appender::open(&place)?, Line::new(self.settings.line_breaks));
-        if file.is_from_another_period(rotation, now) {
-            file = file.rotate(rotation)?;
+        let (first, mut repeats) = (records[indices[0]].id, 0);
+        if let Some(mut bookmark) = self.repeating.remove(name).or_else(|| file.bookmark(first)) {
+            for &index in indices {
+                line.load(&records[index].content)?;
+                if !file.holds(&mut line, &mut bookmark)? {
+                    break;
+                }
+                repeats += 1;
+            }
+            if repeats == indices.len() && (bookmark.rotated_lines > 0 || bookmark.start < file.size()) {
+                self.repeating.insert(name.into(), bookmark);
+            }
         }
-        let mut synced = 0;
-        for (at, &index) in indices.iter().enumerate() {
+        if repeats == 0 || file.bookmark(first).is_none() && repeats < indices.len() {
+            file.mark(first, repeats as u64);
+        }
+        let (mut synced, mut is_stale) = (0, file.is_from_another_period(rotation, now));
+        for (at, &index) in indices.iter().enumerate().skip(repeats) {
             line.load(&records[index].content)?;
-            if !file.has_room(rotation, line.size()) {
+            if std::mem::take(&mut is_stale) || !file.has_room(rotation, line.size()) {
                 file.sync()?;
                 deliver(&indices[synced..at]);
                 (file, synced) = (file.rotate(rotation)?, at);
+                file.mark(first, at as u64);
             }
             file.append(&mut line)?;
         }

@@ -4,6 +4,8 @@
 //! - Each live claim and each stored row that names a file counts as one use. The last to go deletes it.
 //! - Uses are counted again from the rows at each start, and a file with none is what a crash left behind.
 
+mod drafts;
+
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -14,9 +16,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use actix::{Actor, Addr, Context, Handler};
 use anyhow::{Context as _, Result};
-use weirgate_core::content::{Claim, ContentStore, StoredFile};
+use weirgate_core::content::{Assembly, Claim, ContentStore, Part, StoredFile};
 use weirgate_core::{Content, RecordId};
 
+use self::drafts::{Draft, Drafts};
 use crate::folder::{create_private, free_space, sync_folder};
 use crate::format::Place;
 use crate::{Quota, StorageSettings, failpoint, one_way_messages};
@@ -57,6 +60,7 @@ pub struct Volumes {
     /// How many of them take new files. The rest are only read.
     writable: usize,
     files: Mutex<HashMap<u64, Entry>>,
+    drafts: Mutex<Drafts>,
     used: AtomicU64,
     /// What the database takes of the quota, as its writer last said.
     pub database_bytes: AtomicU64,
@@ -75,19 +79,18 @@ impl Volumes {
             Some(data_folder) => known_folders(data_folder, settings).context("cannot prepare the content volumes")?,
             None => Default::default(),
         };
-        let mut files = HashMap::new();
+        let (mut files, mut drafts) = (HashMap::new(), Drafts::new());
         for (volume, folder) in folders.iter().enumerate() {
             for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-                let name = entry.file_name();
-                let id = name.to_str().and_then(|name| name.strip_suffix(".bin"));
-                if let (Some(id), Ok(about)) = (id.and_then(|id| u64::from_str_radix(id, 16).ok()), entry.metadata()) {
-                    files.insert(id, Entry { volume, size: about.len(), uses: 0 });
-                }
+                let (Ok(name), Ok(about)) = (entry.file_name().into_string(), entry.metadata()) else { continue };
+                let id = name.strip_suffix(".bin").and_then(|id| u64::from_str_radix(id, 16).ok());
+                files.extend(id.map(|id| (id, Entry { volume, size: about.len(), uses: 0 })));
+                drafts.extend(Draft::found(&name, volume, about.len()));
             }
         }
-        let used = AtomicU64::new(files.values().map(|entry| entry.size).sum());
-        let (files, quota, database_bytes) = (Mutex::new(files), *quota, AtomicU64::new(0));
-        Ok(Arc::new(Self { folders, writable, files, used, database_bytes, quota, repository }))
+        let used = AtomicU64::new(files.values().map(|it| it.size).chain(drafts.values().map(|it| it.taken)).sum());
+        let (files, drafts, quota, database_bytes) = (Mutex::new(files), Mutex::new(drafts), *quota, AtomicU64::new(0));
+        Ok(Arc::new(Self { folders, writable, files, drafts, used, database_bytes, quota, repository }))
     }
 
     pub fn in_memory(&self) -> bool {
@@ -140,17 +143,10 @@ impl Volumes {
         expected: u64,
         fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> io::Result<Claim> {
-        let free = self.folders[..self.writable].iter().map(|folder| free_space(folder)).enumerate();
-        let (volume, free) =
-            free.max_by_key(|(_, free)| *free).ok_or_else(|| io::Error::other("there is no volume"))?;
-        if free < expected + self.quota.ballast() {
-            return Err(io::Error::new(io::ErrorKind::StorageFull, "the disk is full"));
-        }
-        let id = RecordId::fresh();
-        let id = id.epoch.wrapping_add(id.counter);
-        self.files().insert(id, Entry { volume, size: 0, uses: 0 });
+        let volume = self.volume_for(expected)?;
         // Until the file is whole this is its only use, so any failure deletes it.
-        let draft = self.claim(id, 0);
+        let draft = self.new_file(volume, 0);
+        let id = draft.0.id();
         let mut writer = Metered { volumes: self, id, file: File::create_new(draft.0.path())?, written: 0, taken: 0 };
         writer.take_room(expected)?;
         fill(&mut writer)?;
@@ -161,6 +157,31 @@ impl Volumes {
         self.used.fetch_sub(writer.taken - writer.written, Relaxed);
         self.files().entry(id).and_modify(|entry| entry.size = writer.written);
         Ok(self.claim(id, writer.written))
+    }
+
+    fn volume_for(&self, bytes: u64) -> io::Result<usize> {
+        let free = self.folders[..self.writable].iter().map(|folder| free_space(folder)).enumerate();
+        match free.max_by_key(|(_, free)| *free).ok_or_else(|| io::Error::other("there is no volume"))? {
+            (_, free) if free < bytes + self.quota.ballast() => {
+                Err(io::Error::new(io::ErrorKind::StorageFull, "the disk is full"))
+            }
+            (volume, _) => Ok(volume),
+        }
+    }
+
+    /// A name for a file, for which room has been taken.
+    fn new_file(self: &Arc<Self>, volume: usize, size: u64) -> Claim {
+        let id = RecordId::fresh();
+        let id = id.epoch.wrapping_add(id.counter);
+        self.files().insert(id, Entry { volume, size, uses: 0 });
+        self.claim(id, size)
+    }
+
+    fn take_room(&self, more: u64) -> io::Result<()> {
+        let room = self.quota.budget().saturating_sub(self.database_bytes.load(Relaxed));
+        let fits = |used: u64| Some(used + more).filter(|used| more == 0 || *used <= room);
+        let taken = self.used.fetch_update(Relaxed, Relaxed, fits);
+        taken.map(drop).map_err(|_| io::Error::new(io::ErrorKind::StorageFull, crate::quota::QUOTA_USED_UP))
     }
 
     fn path_of(&self, id: u64) -> PathBuf {
@@ -217,11 +238,7 @@ impl Metered<'_> {
         if more == 0 {
             return Ok(());
         }
-        let room = volumes.quota.budget().saturating_sub(volumes.database_bytes.load(Relaxed));
-        let fits = |used: u64| Some(used + more).filter(|used| *used <= room);
-        if volumes.used.fetch_update(Relaxed, Relaxed, fits).is_err() {
-            return Err(io::Error::new(io::ErrorKind::StorageFull, crate::quota::QUOTA_USED_UP));
-        }
+        volumes.take_room(more)?;
         self.taken = total;
         volumes.files().entry(self.id).and_modify(|entry| entry.size = total);
         Ok(())
@@ -250,6 +267,10 @@ impl ContentStore for SharedVolumes {
         }
         let mut all = io::BufReader::with_capacity(INLINE_BYTES as usize, head.as_slice().chain(reader));
         self.0.write(expected, |file| io::copy(&mut all, file).map(drop)).map(Content::File)
+    }
+
+    fn add_part(&self, part: &Part) -> io::Result<Assembly> {
+        self.0.add_part(part)
     }
 }
 
