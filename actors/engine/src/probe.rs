@@ -34,8 +34,7 @@ struct Recent {
 
 impl Probe {
     pub fn new(keeps_recent: bool) -> Self {
-        let recent = || Mutex::new(Recent { ring: VecDeque::new(), bytes: 0, refill: (Instant::now(), 0, 0) });
-        Self { recent: keeps_recent.then(recent), ..Self::default() }
+        Self { recent: keeps_recent.then(|| Mutex::new(Recent::new())), ..Self::default() }
     }
 
     pub fn keeps_recent(&self) -> bool {
@@ -63,6 +62,12 @@ impl Probe {
         self.is_tapped.store(true, Relaxed);
     }
 
+    pub fn forget_recent(&self) {
+        if let Some(recent) = &self.recent {
+            *lock(recent) = Recent::new();
+        }
+    }
+
     /// Oldest first.
     pub fn recent(&self) -> Vec<Record> {
         self.recent.as_ref().map_or_else(Vec::new, |recent| lock(recent).ring.iter().cloned().collect())
@@ -70,6 +75,10 @@ impl Probe {
 }
 
 impl Recent {
+    fn new() -> Self {
+        Self { ring: VecDeque::new(), bytes: 0, refill: (Instant::now(), 0, 0) }
+    }
+
     fn sample(&mut self, records: &[Record]) {
         let now = Instant::now();
         if now - self.refill.0 >= REFILL {

@@ -118,6 +118,8 @@ fn describe_dry_run(run: &DryRun) -> Vec<String> {
     let verdict = format!("{} of {} would end differently", run.differing, counted(run.inputs, "recent record"));
     let mut lines = vec![run.difference.to_string(), verdict];
     lines.extend(run.untried.iter().map(|source| format!("  {source} has no recent input to try")));
+    let changed = run.difference.changed.keys().filter(|name| run.sources.contains(name));
+    lines.extend(changed.map(|source| format!("  the change to {source} is not tried, as its input is from before")));
     lines.extend(run.outputs.iter().map(|(to, count)| format!("  {to}: {} -> {}", count.running, count.candidate)));
     for example in &run.examples {
         lines.push(format!("from {}: {}", example.source, example.input));

@@ -33,6 +33,8 @@ pub struct DryRun {
     pub outputs: BTreeMap<Text, Pair<u64>>,
     /// The first few that differ.
     pub examples: Vec<Example>,
+    /// The candidate's sources whose recent input was used.
+    pub sources: Vec<Text>,
     /// The candidate's sources that have no recent input.
     pub untried: Vec<Text>,
 }
@@ -66,8 +68,8 @@ impl DryRun {
         let [mut old, mut new] = [running, candidate].map(|plan| Side::new(plan, config, Clock::new(move || now)));
         let has_input = |name: &Text| input.iter().any(|(source, records)| source == name && !records.is_empty());
         let sources = candidate.steps.iter().filter(|step| step.role == Role::Source).map(|step| step.name.clone());
-        let untried = sources.filter(|name| !has_input(name)).collect();
-        let mut run = Self { difference: Difference::between(running, candidate), untried, ..Self::default() };
+        let (sources, untried) = sources.partition(has_input);
+        let mut run = Self { difference: Difference::between(running, candidate), sources, untried, ..Self::default() };
         let shown = |text: &str| {
             let text = config.redactor.apply(text);
             let end = text.floor_char_boundary(BYTES_SHOWN);

@@ -134,3 +134,27 @@ fn a_trial_gives_way_to_a_newer_push_and_starts_again_after_a_clean_stop() {
     fleet.push(&tagged("second"), &[]);
     assert_eq!((feed(&device, "x"), standing(&device)["rejected"].to_string()), ("second x".into(), "[]".into()));
 }
+
+#[test]
+fn records_that_a_transform_has_gathered_on_trial_come_out_once_after_a_rollback() {
+    let fleet = Fleet::new();
+    let merging = |count| through(&format!("type: merge, count: {count}, age: 1h"));
+    let device = started_on(&fleet, &merging(3));
+    let gather = |line: &str| {
+        let before = device.processor("step")["records_in"].as_u64();
+        device.append("in.txt", format!("{line}\n"));
+        wait_until("it is gathered", || device.processor("step")["records_in"].as_u64() > before);
+    };
+    gather("before");
+    on_trial(&fleet, &device, &merging(100), ENDLESS);
+    gather("during");
+    fleet.json(&["rollback"]);
+    gather("after");
+    wait_until("the three come out", || device.lines("out.txt") == ["before", "during", "after"]);
+
+    fleet.push(&tagged("plain"), &[]);
+    on_trial(&fleet, &device, &merging(100), ENDLESS);
+    gather("last");
+    fleet.json(&["rollback"]);
+    wait_until("the departing merge lets it go", || device.lines("out.txt")[3..] == ["last"]);
+}

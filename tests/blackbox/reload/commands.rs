@@ -72,3 +72,13 @@ fn an_applied_flow_outlives_a_restart_and_its_password_is_never_shown() {
     assert_eq!(feed(&agent, "1"), "b 1");
     assert!(agent.read("flow.yaml").contains("hunter2") && !(shown + &agent.log()).contains("hunter2"));
 }
+
+#[test]
+fn a_changed_source_is_said_to_be_untried_and_its_old_input_is_forgotten_once_it_runs() {
+    let agent = started(&tagged("a"));
+    feed(&agent, "1");
+    agent.write("next.yaml", tagged("a").replace("in.txt", "other.txt"));
+    assert!(agent.cli(&["flow", "try", "next.yaml"]).stdout.contains("the change to lines is not tried"));
+    agent.json(&["flow", "apply", "next.yaml"]);
+    assert!(agent.cli(&["flow", "try", "next.yaml"]).stdout.contains("lines has no recent input"));
+}

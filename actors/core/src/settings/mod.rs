@@ -48,6 +48,9 @@ pub struct Description {
     pub starts_over: bool,
     /// Its state tells what the other end holds, so an older copy must never be put back.
     pub mirrors_peer: bool,
+    /// Its state holds records that it has taken and not passed on. So an older copy is never put back, and it is
+    /// flushed when it leaves the flow.
+    pub holds_records: bool,
     /// A transform that may compute for long, and so runs on a thread apart from the sources and sinks.
     pub is_heavy: bool,
     /// A transform that does something outside the agent, and so is not run in a rehearsal unless that is asked for.
@@ -69,6 +72,7 @@ impl Default for Description {
             starts_over: false,
             mirrors_peer: false,
             knows_last_parcel: false,
+            holds_records: false,
             needs_stored_records: false,
             is_heavy: false,
             has_side_effects: false,

@@ -32,7 +32,8 @@ pub async fn hand_over(store: &Store, old: Option<&Plan>, plan: &Plan, starting:
         let is_other_type = before.is_some_and(|before| before.kind != step.kind);
         match kept.get(VERSION_KEY) {
             None if plan.is_on_trial => {
-                let is_at_risk = |it: &Step| is_other_type || !(it.same_as(step) || it.description.mirrors_peer);
+                let can_go_back = !step.description.mirrors_peer && !step.description.holds_records;
+                let is_at_risk = |it: &Step| is_other_type || (can_go_back && !it.same_as(step));
                 if before.is_some_and(is_at_risk) {
                     write(&mut commit, &copy, &store.state(&own).await?);
                     commit.state.push((copy, (VERSION_KEY.into(), Some(version.clone()))));

@@ -86,10 +86,16 @@ impl Running {
         };
         // A stateful transform starts afresh from its stored state, which is the same as going on.
         let holds_state = |name: &str| plan.step(name).is_some_and(|step| step.role == Role::StatefulTransform);
-        self.switches.follow(&plan);
+        self.switches.follow(&plan, is_unchanged);
         let is_shut = |step: &&Step| step.role != Role::Source && self.switches.holds(&plan, &step.name);
         let shut: Vec<_> = plan.steps.iter().filter(is_shut).map(|step| &step.name).collect();
         let must_stop = |name: &Text| !is_unchanged(name) || holds_state(name) || shut.contains(&name);
+        let leaves =
+            |it: &&Step| it.description.holds_records && plan.step(&it.name).is_none_or(|new| new.kind != it.kind);
+        for step in old.iter().flat_map(|old| &old.steps).filter(leaves) {
+            let own = self.shells.iter().filter(|shell| shell.processor == step.name);
+            own.for_each(|shell| shell.place.send_modify(|place| place.is_leaving = true));
+        }
         self.stop_shells(|it| it.feeds_retries || must_stop(&it.processor)).await;
         self.monitors.retain(|name, _| is_unchanged(name));
         self.store.declare(plan.shares.clone());
@@ -182,7 +188,7 @@ impl Running {
             sink,
         });
         let inlet = queue.or_else(|| self.start_instances(step, &outlets));
-        Place { outlets, inlet, is_held: self.switches.holds(plan, &step.name) }
+        Place { outlets, inlet, is_held: self.switches.holds(plan, &step.name), is_leaving: false }
     }
 
     fn start_instances(&mut self, step: &Step, outlets: &Arc<Outlets>) -> Option<Inlet> {

@@ -17,7 +17,9 @@ pub struct Switches {
 }
 
 impl Switches {
-    pub fn follow(&mut self, plan: &Plan) {
+    pub fn follow(&mut self, plan: &Plan, is_unchanged: impl Fn(&str) -> bool) {
+        // A changed source may bring another kind of record.
+        self.probes.iter().filter(|(name, _)| !is_unchanged(name)).for_each(|(_, probe)| probe.forget_recent());
         self.stopped.retain(|name| plan.step(name).is_some());
         let is_source = |name: &str| plan.step(name).map(|step| step.role == Role::Source);
         self.probes.retain(|name, probe| is_source(name) == Some(probe.keeps_recent()));

@@ -37,6 +37,8 @@ pub struct Place {
     pub inlet: Option<Inlet>,
     /// An operator has stopped it, or a transform that it feeds.
     pub is_held: bool,
+    /// It is about to leave the flow, and must pass on what it holds.
+    pub is_leaving: bool,
 }
 
 /// What every root's shell has.

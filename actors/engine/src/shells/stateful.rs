@@ -52,6 +52,12 @@ pub async fn run(harness: Harness, instance: Instance) {
     let (page, read_at) = (Page::default(), Instant::now());
     let mut shell = StatefulShell { harness: &harness, instance, monitor, page, read_at, wait, arrears: None };
     harness.unless_stopped(shell.run()).await;
+    if harness.place.borrow().is_leaving {
+        match shell.instance.flush() {
+            Ok(effects) => shell.emit(effects, 0),
+            Err(error) => shell.monitor.report(error),
+        }
+    }
     shell.settle_arrears();
     drop(shell);
     harness.let_trees_commit().await;

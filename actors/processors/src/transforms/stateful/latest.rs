@@ -43,7 +43,7 @@ impl Settings for LatestSettings {
     }
 
     fn describe(&self) -> Description {
-        Description { emits: Emits::Parsed, ..Description::default() }
+        Description { emits: Emits::Parsed, holds_records: true, ..Description::default() }
     }
 }
 

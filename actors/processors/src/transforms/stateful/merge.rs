@@ -85,7 +85,7 @@ impl Settings for MergeSettings {
             Some(Format::Lines) => Emits::Unparsed,
             None => Emits::AsReceived,
         };
-        Description { emits, ..Description::default() }
+        Description { emits, holds_records: true, ..Description::default() }
     }
 }
 

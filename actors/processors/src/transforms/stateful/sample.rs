@@ -2,7 +2,7 @@ use std::num::{NonZeroU32, NonZeroU64};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use weirgate_core::settings::Objections;
+use weirgate_core::settings::{Description, Objections};
 use weirgate_core::{Moment, Period, Port, Record, Settings};
 
 use super::check_period;
@@ -52,6 +52,10 @@ impl Settings for SampleSettings {
         } else if self.keep == Keep::Last && self.every.is_none() {
             objections.error("keep", "`keep` has no effect with `one_in`", "remove it");
         }
+    }
+
+    fn describe(&self) -> Description {
+        Description { holds_records: true, ..Description::default() }
     }
 }
 

@@ -113,7 +113,7 @@ impl Settings for WindowSettings {
 
     fn describe(&self) -> Description {
         let ports = ["success"].into_iter().chain((self.late == Late::Port).then_some("late")).map(Text::new).collect();
-        Description { ports, emits: Emits::Parsed, ..Description::default() }
+        Description { ports, emits: Emits::Parsed, holds_records: true, ..Description::default() }
     }
 }
 
