@@ -16,6 +16,8 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 use weirgate_core::{Timestamp, monitor};
 
+use crate::flows::without_named_secrets;
+
 /// One place in the code may log this many different lines for one processor in each window.
 const LINES_A_WINDOW: usize = 10;
 const WINDOW: Duration = Duration::from_secs(60);
@@ -134,6 +136,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Logger {
         let name = context.event_span(event).and_then(|span| Some(span.extensions().get::<Line>()?.0.clone()));
         let (mut line, level, processor) = (Line::default(), event.metadata().level(), name.unwrap_or_default());
         event.record(&mut line);
+        line.0 = without_named_secrets(&line.0);
         let suppressed = if *level > tracing::Level::INFO {
             0
         } else {

@@ -10,6 +10,7 @@ use weirgate_store::{QueueReport, Report, write_atomically};
 
 use super::Commands;
 use crate::fleet::protocol::Standing;
+use crate::flows::without_named_secrets;
 
 const LAST_STATUS: &str = "last-status.json";
 
@@ -70,6 +71,17 @@ impl Written {
     }
 }
 
+impl Status {
+    /// Passes the processors' errors and problems through `hide`.
+    pub fn redacted(mut self, hide: impl Fn(&str) -> String) -> Self {
+        for figures in self.flow.processors.iter_mut().map(|processor| &mut processor.figures) {
+            let texts = figures.errors.iter_mut().map(|error| &mut error.message).chain(&mut figures.problem);
+            texts.for_each(|text| *text = hide(text));
+        }
+        self
+    }
+}
+
 impl Commands {
     pub async fn status(&self) -> Result<Status> {
         match &self.engine {
@@ -110,7 +122,7 @@ impl Commands {
             Some(engine) => engine.on_flow_thread(async || weirgate_mqtt::traffic()).await?,
             None => Vec::new(),
         };
-        Ok(Status {
+        let status = Status {
             written: Written::by_this_process(self.started.elapsed().as_secs()).filter(|_| is_running),
             connections,
             id: self.id.clone(),
@@ -128,7 +140,8 @@ impl Commands {
                 let problem = membership.monitor.snapshot().problem;
                 Some(FleetStatus { standing: membership.standing(&flows.running()), problem })
             }),
-        })
+        };
+        Ok(status.redacted(without_named_secrets))
     }
 
     /// Leaves the processors' figures and errors for `status` on the stopped agent.

@@ -20,7 +20,7 @@ use weirgate_engine::{Engine, Plan};
 
 pub use self::difference::Difference;
 pub use self::dry_run::DryRun;
-pub use self::secrets::{Redactor, first_written_secret, hide_secrets, restore_secrets};
+pub use self::secrets::{Redactor, first_written_secret, hide_secrets, restore_secrets, without_named_secrets};
 use crate::config::Config;
 use crate::fleet::device::Membership;
 

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use anyhow::{Context, Result};
 use weirgate_core::settings::{Node, Shape, SourceFile};
@@ -13,6 +13,24 @@ const SECRET_KEYS: [&str; 4] = ["password", "token", "secret", "authorization"];
 /// A shorter value is no secret, and replacing it would garble every message.
 const SHORTEST_SECRET: usize = 6;
 
+/// A variable with one of these in its name is hidden on the device too.
+const SECRET_NAMES: [&str; 5] = ["PASS", "TOKEN", "SECRET", "KEY", "CREDENTIAL"];
+
+/// For the whole process, since every thread logs.
+static NAMED_SECRETS: RwLock<BTreeMap<String, String>> = RwLock::new(BTreeMap::new());
+
+/// For logs and the local status, in which other variables, such as a host's name, are of use.
+pub fn without_named_secrets(text: &str) -> String {
+    replace_values(text, &NAMED_SECRETS.read().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// The longest first, as one value may hold another.
+fn replace_values(text: &str, variables: &BTreeMap<String, String>) -> String {
+    let mut found: Vec<_> = variables.iter().filter(|(_, value)| text.contains(*value)).collect();
+    found.sort_unstable_by_key(|(_, value)| std::cmp::Reverse(value.len()));
+    found.into_iter().fold(text.into(), |text, (name, value)| text.replace(value, &format!("${{{name}}}")))
+}
+
 /// The environment variables that have been read. Any of them may be a secret.
 #[derive(Default)]
 pub struct Redactor(RefCell<BTreeMap<String, String>>);
@@ -21,13 +39,15 @@ impl Redactor {
     pub fn note(&self, name: &str, value: &str) {
         if value.len() >= SHORTEST_SECRET {
             self.0.borrow_mut().insert(name.into(), value.into());
+            if SECRET_NAMES.iter().any(|word| name.to_uppercase().contains(word)) {
+                NAMED_SECRETS.write().unwrap_or_else(PoisonError::into_inner).insert(name.into(), value.into());
+            }
         }
     }
 
     /// Writes `${NAME}` for each variable's value.
     pub fn apply(&self, text: &str) -> String {
-        let replace = |text: String, (name, value): (&String, &String)| text.replace(value, &format!("${{{name}}}"));
-        self.0.borrow().iter().fold(text.into(), replace)
+        replace_values(text, &self.0.borrow())
     }
 }
 

@@ -161,6 +161,10 @@ fn a_devices_secrets_never_reach_the_broker_and_a_flow_that_holds_one_is_not_sen
     fleet.push(&flow, &[]);
     fleet.json(&["on", "gw", "status"]);
     fleet.json(&["on", "gw", "flow", "show"]);
+    fleet.push(&tagged("a").replace("out.txt", "'in.txt/${TOKEN}/out.txt'"), &[]);
+    device.append("in.txt", "2\n");
+    wait_until("the error names the variable", || device.status().to_string().contains("in.txt/${TOKEN}"));
+    assert!(fleet.listed("gw")["health"].to_string().contains("in.txt/${TOKEN}"));
     fleet.desk.write("plain.yaml", flow.replace("${TOKEN}", "hunter22"));
     let ran = fleet.cli(&["push", "plain.yaml", "--to", "all"]);
     assert!(ran.code == Some(2) && ran.stderr.contains("cloud.password` is written out"), "{ran:?}");

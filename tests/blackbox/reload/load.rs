@@ -70,3 +70,24 @@ fn a_thousand_reloads_leave_memory_threads_and_descriptors_level() {
     assert_level(&(0..1000).map(change).collect::<Vec<_>>(), 512);
     assert_eq!(feed(&agent, "1"), "999 1");
 }
+
+#[test]
+fn a_hundred_thousand_distinct_topics_leave_memory_level() {
+    let broker = Mosquitto::start();
+    let url = broker.url();
+    let agent = started(&format!(
+        "processors:
+  numbers: {{ type: file_in, paths: [in.txt] }}
+  up: {{ type: mqtt_out, from: numbers, url: '{url}', client_id: up, topic: 'devices/{{{{ this }}}}' }}
+  down: {{ type: mqtt_in, url: '{url}', client_id: down, topics: ['devices/{{device}}'] }}
+  out: {{ type: file_out, from: down, path: out.txt }}"
+    ));
+    wait_until("it has subscribed", || agent.processor("down")["problem"].is_null());
+    let round = |round: u64| {
+        agent.append("in.txt", (0..2000).map(|number| format!("{round:050}-{number}\n")).collect::<String>());
+        wait_until("all have come back", || agent.processor("out")["records_out"].as_u64() >= Some(round * 2000));
+        footprint(&agent)
+    };
+    // Keeping only the 55 bytes of each topic would take 3 MiB between the samples.
+    assert_level(&(1..=50).map(round).collect::<Vec<_>>(), 2 << 10);
+}

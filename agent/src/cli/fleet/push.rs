@@ -25,6 +25,7 @@ const LONGEST_TRIAL: Period = Period::seconds(86_400);
 
 #[derive(Args)]
 pub struct Push {
+    /// The flow file
     flow: PathBuf,
     /// `all`, ids like gw-1,gw-2, or labels like region=north,model=x, of which a device must have every one
     #[arg(long, value_name = "SELECTOR")]

@@ -17,6 +17,7 @@ use super::trial::Judge;
 use crate::fleet::Bundle;
 use crate::fleet::protocol::{Action, Push, Run};
 use crate::flows::Flow;
+use crate::footprint;
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(600);
@@ -32,6 +33,7 @@ impl Member {
             };
             self.membership.tidy(&self.flows.running());
             self.membership.changed.notify_one();
+            footprint::release_code();
             let Err(error) = done else {
                 pause = FIRST_RETRY;
                 continue;
@@ -94,6 +96,7 @@ impl Member {
         }
         _ = failpoint::reach("fleet.confirmed");
         self.flows.switch_to(candidate.flow).await?;
+        membership.set_stuck(None);
         self.last_judge.replace(Some(Rc::new(judge)));
         tracing::info!("version {version} is confirmed");
         self.commands.warn_of_unread_queues().await.map(drop)
@@ -112,7 +115,7 @@ impl Member {
         tracing::info!("version {} is on trial: {difference}", candidate.flow.plan.version);
         _ = failpoint::reach("fleet.on_trial");
         self.membership.set_refused(None);
-        self.membership.set_stuck(None);
+        self.membership.get_unstuck(candidate.flow.plan.version);
         Ok(())
     }
 
@@ -142,9 +145,10 @@ impl Member {
             _ = failpoint::reach("fleet.undone");
             let difference = self.flows.switch_to(earlier).await?;
             tracing::info!("version {by} rolls back version {version}: {difference}");
+            self.membership.set_stuck(None);
             self.commands.warn_of_unread_queues().await?;
         }
-        self.membership.set_stuck(None);
+        self.membership.get_unstuck(version);
         Ok(())
     }
 }

@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use weirgate_core::registry::Role;
 use weirgate_core::settings::{Finding, Findings, Node, SourceFile, Unset};
 use weirgate_engine::Plan;
 use weirgate_store::WhenFull;
@@ -77,8 +78,10 @@ impl Candidate {
     pub fn on_trial(&self, good: &Plan, flows: &Flows) -> Result<Flow> {
         let mut document = self.document.clone();
         for (name, settings) in document.get_mut("processors").map(Node::entries_mut).unwrap_or_default() {
-            let before = name.as_str().and_then(|name| good.step(name));
-            for key in EXPIRY_KEYS {
+            let name = name.as_str().unwrap_or_default();
+            let (before, is_sink) =
+                (good.step(name), self.flow.plan.step(name).is_some_and(|it| it.role == Role::Sink));
+            for key in EXPIRY_KEYS.into_iter().filter(|_| is_sink) {
                 match (settings.get_mut(key), before.and_then(|step| step.settings.get(key))) {
                     (Some(rule), Some(earlier)) => rule.clone_from(earlier),
                     _ => drop(settings.take(|written| written == key)),

@@ -79,7 +79,10 @@ impl Membership {
         let mut flow = match &good.bundle {
             Some(digest) => load::unpack(&self.kept_bundle(digest)?, flows, self)?.flow,
             None if flows.path.exists() => flows.read_local()?,
-            None => Flow::none(),
+            None => {
+                tracing::info!("there is no {}, so nothing runs until a flow is pushed", flows.path.display());
+                Flow::none()
+            }
         };
         (flow.plan.version, flow.pushed_as) = (good.version, good.bundle.as_ref().map_or(0, |_| good.pushed_as));
         Ok(flow)
@@ -130,7 +133,7 @@ impl Membership {
     pub(super) fn reject(&self, version: u64, reason: &str) {
         tracing::warn!("version {version} is rejected: {reason}");
         self.ledger.borrow_mut().reject(version, abridged(reason));
-        self.changed.notify_one();
+        self.get_unstuck(version);
         self.record(|_| ()).unwrap_or_else(|error| tracing::warn!("{error:#}"));
     }
 
@@ -148,6 +151,12 @@ impl Membership {
             None => {}
         }
         self.stuck.replace(stuck.map(|(version, reason)| Verdict { version, reason: abridged(reason) }));
+        self.changed.notify_one();
+    }
+
+    /// What it has to say of another version, such as one that it could not start with, still stands.
+    pub(super) fn get_unstuck(&self, version: u64) {
+        self.stuck.borrow_mut().take_if(|stuck| stuck.version == version);
         self.changed.notify_one();
     }
 

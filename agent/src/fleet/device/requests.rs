@@ -12,7 +12,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use weirgate_core::settings::Findings;
 
 use super::{Member, load};
-use crate::commands::{Answer, Command, Status, WrongCall};
+use crate::commands::{Answer, Command, WrongCall};
 use crate::fleet::Bundle;
 use crate::fleet::keys::nonce;
 use crate::fleet::protocol::{AnswerPart, Ask, BundleId, MAX_ANSWER, MAX_PAYLOAD, Request};
@@ -112,18 +112,12 @@ impl Member {
             Command::FlowApply { .. } | Command::FlowCheck { .. } => {
                 bail!(WrongCall("from afar, a flow must come as a push".into()))
             }
-            Command::Status => Ok(to_raw_value(&self.redacted(self.commands.status().await?))?),
+            Command::Status => {
+                let status = self.commands.status().await?;
+                Ok(to_raw_value(&status.redacted(|text| self.flows.config.redactor.apply(text)))?)
+            }
             command => self.commands.execute(command).await,
         }
-    }
-
-    fn redacted(&self, mut status: Status) -> Status {
-        for figures in status.flow.processors.iter_mut().map(|processor| &mut processor.figures) {
-            for text in figures.errors.iter_mut().map(|error| &mut error.message).chain(&mut figures.problem) {
-                *text = self.flows.config.redactor.apply(text);
-            }
-        }
-        status
     }
 
     async fn dry_run(&self, bundle: &BundleId) -> Result<Box<RawValue>> {

@@ -76,7 +76,7 @@ impl History {
         found.with_context(|| format!("there is no version {version}; `weirgate fleet history` lists them"))
     }
 
-    /// The newest push that is not rolled back, and that some device may be running.
+    /// The newest push that is not rolled back.
     pub fn last_standing(&self) -> Option<&Signed<Entry>> {
         let is_undone =
             |version| self.0.iter().any(|it| matches!(it.body.deed, Deed::Undo { undone } if undone == version));

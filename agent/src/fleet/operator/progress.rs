@@ -59,7 +59,7 @@ impl Rollout<'_> {
             }
             let is_over = !states.values().any(|it| matches!(it, State::Waiting(_) | State::OnTrial));
             let (is_over, line) = (is_over || failures(&states) > tolerated, tally(&states));
-            if line != shown && (is_over || Instant::now() >= next_line) {
+            if line != shown && !ids.is_empty() && (is_over || Instant::now() >= next_line) {
                 (self.progress)(&line);
                 (shown, next_line) = (line, Instant::now() + PROGRESS_PACE);
             }

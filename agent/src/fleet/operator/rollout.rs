@@ -127,6 +127,9 @@ impl Rollout<'_> {
         }
         let mut census = Census::take(&self.publisher.operator, &self.to).await?;
         let (online, offline) = census.divide(&self.to);
+        if census.selected(&self.to).next().is_none() {
+            (self.progress)(&format!("no device that has joined so far matches `{}`", self.to));
+        }
         let mut states = self.watch(&mut census, &online, trial, usize::MAX, state).await?;
         let outcome = match failures(&states) {
             0 if online.is_empty() => Outcome::Sent,
