@@ -25,9 +25,9 @@ pub fn check(
     let (folders, programs) = (resolved(&allow.files), resolved(&allow.programs));
     let is_pushed = |(_, span): &&(PathBuf, Span)| Arc::ptr_eq(&span.file, pushed);
     for step in &plan.steps {
-        for (_, span) in step.reach.files.iter().filter(is_pushed).filter(|(path, _)| !is_carried(path)) {
-            let written = text_at(&step.settings, span).unwrap_or("..");
-            let place = Place::of(pushed.path.parent().unwrap_or(Path::new("")), written);
+        for (path, span) in step.reach.files.iter().filter(is_pushed).filter(|(path, _)| !is_carried(path)) {
+            let written = text_at(&step.settings, span).unwrap_or(span.text());
+            let place = Place::of(path, pushed.path.parent().unwrap_or(Path::new("")), written);
             let help = match place {
                 None => "it has a broken link, or `..` after a wildcard, a template or a missing folder",
                 Some(place) if guarded.iter().any(|path| place.may_touch(path)) => {
@@ -89,7 +89,12 @@ struct Place<'a> {
 }
 
 impl<'a> Place<'a> {
-    fn of(folder: &Path, written: &'a str) -> Option<Self> {
+    /// `named` is what the processor has made of `written`: a file, a glob, or the folder that it writes into.
+    fn of(named: &Path, folder: &Path, written: &'a str) -> Option<Self> {
+        if !std::path::absolute(folder.join(written)).is_ok_and(|whole| whole.starts_with(named)) {
+            // The text is no plain guide, as with `{{ vars.folder }}/out`, so anything below may be meant.
+            return Some(Self { fixed: resolve(named)?, open: Some(("", "", true)) });
+        }
         let Some(first) = written.find(['*', '?', '[', '{']) else {
             return Some(Self { fixed: resolve(&folder.join(written))?, open: None });
         };

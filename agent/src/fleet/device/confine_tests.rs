@@ -33,6 +33,7 @@ impl Transform for Run {
 }
 
 const AGENT: &str = "id: gw
+vars: { logs: logs, outside: ../../log }
 connections:
   hq: { url: 'mqtts://127.0.0.1', client_id: thing, tls: { cert: certs/gw.crt, key: certs/gw.key } }
 fleet: { connection: hq, trusted_keys: [ops.pub] }
@@ -89,6 +90,12 @@ fn no_link_or_dots_lead_out_of_an_allowed_folder() {
     for paths in ["logs/*/../../../log/*", "absent/../../log/two.txt", "dangling"] {
         assert_refused(reading(paths), "`..`");
     }
+}
+
+#[test]
+fn a_template_of_constants_is_judged_by_where_it_leads() {
+    assert_eq!(writing("{{ vars.logs }}/out.txt"), [""; 0]);
+    assert_refused(writing("logs/{{ vars.outside }}/out.txt"), "allow.files");
 }
 
 #[test]

@@ -95,7 +95,7 @@ impl Reporter<'_> {
         }
         if member.has_joined.take() {
             member.tell("online", &true, true).await?;
-            (self.sent, self.retained, self.next_beat) = (None, None, Some(Instant::now()));
+            (self.sent, self.retained, self.last_beat, self.next_beat) = (None, None, None, Some(Instant::now()));
         }
         let Some(next_beat) = self.next_beat else { return Ok(()) };
         let report = member.report().await?;
