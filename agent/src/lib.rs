@@ -8,6 +8,8 @@ mod control;
 #[cfg(feature = "demo")]
 mod demo;
 mod fleet;
+#[cfg(feature = "processing")]
+mod flow_test;
 mod flows;
 mod footprint;
 mod identity;

@@ -16,7 +16,8 @@ fn example(name: &str) -> String {
 #[test]
 fn every_example_passes_check_without_a_warning() {
     let names = fs::read_dir(folder()).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    let flows: Vec<_> = names.filter(|name| name.ends_with(".yaml") && name != "agent.yaml").collect();
+    let flows: Vec<_> =
+        names.filter(|name| name.ends_with(".yaml") && !name.ends_with(".test.yaml") && name != "agent.yaml").collect();
     assert!(flows.len() >= 5);
     for name in flows {
         let agent = Agent::new(&example(&name));

@@ -5,11 +5,15 @@ mod configs;
 #[cfg(feature = "demo")]
 mod demo;
 mod envelopes;
+#[cfg(all(feature = "extensions", feature = "processing"))]
+mod extensions;
 mod files;
 mod fleet;
 mod generated;
 mod mqtt;
 mod operating;
+#[cfg(feature = "processing")]
+mod processing;
 mod provenance;
 mod reload;
 mod storage;

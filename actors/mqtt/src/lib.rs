@@ -12,7 +12,7 @@ pub mod topic;
 pub use connection::{Address, Connection, Qos, Version, Will};
 pub use link::{Link, Traffic, close_links, forget_departed_subscribers, traffic};
 pub use mqtt_in::MqttIn;
-pub use mqtt_out::MqttOut;
+pub use mqtt_out::{MqttOut, render_topic};
 pub use properties::Properties;
 pub use weirgate_net::tls::Tls;
 

@@ -8,6 +8,8 @@ mod provenance;
 mod queue;
 mod status;
 mod table;
+#[cfg(feature = "processing")]
+mod test;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -62,6 +64,13 @@ enum Action {
     Check {
         /// [default: flow in agent.yaml, or flow.yaml]
         flow: Option<PathBuf>,
+    },
+    /// Play the tests in FLOW.test.yaml against a flow, on a virtual clock and with nothing connected
+    #[cfg(feature = "processing")]
+    Test {
+        /// [default: flow in agent.yaml, or flow.yaml]
+        #[arg(value_name = "FLOW")]
+        flows: Vec<PathBuf>,
     },
     /// Watch simulated sensors get through an outage of their uplink; it needs nothing else
     #[cfg(feature = "demo")]
@@ -126,6 +135,8 @@ impl Cli {
                 let loaded = config().and_then(|config| check::load(&config, flow.as_deref(), registry));
                 check::report(loaded, self.json, out)?;
             }
+            #[cfg(feature = "processing")]
+            Action::Test { flows } => test::run(flows, &config, registry, self.json, out).await?,
             #[cfg(feature = "demo")]
             Action::Demo => crate::demo::run().await?,
             Action::Operate(action) => {

@@ -103,8 +103,8 @@ fn is_below(path: &str) -> bool {
     Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
-/// Visits the paths whose files can travel: authorities, and input that is read once. The rest is the device's own,
-/// such as its certificate, its logs and its output.
+/// Visits the paths whose files can travel: authorities, tables, modules, and input that is read once. The rest is the
+/// device's own, such as its certificate, its logs and its output.
 pub fn visit_carried_paths(flow: &mut Node, visit: &mut dyn FnMut(&mut String)) {
     fn texts(node: Option<&mut Node>, visit: &mut dyn FnMut(&mut String)) {
         match node.map(|node| &mut node.shape) {
@@ -116,6 +116,11 @@ pub fn visit_carried_paths(flow: &mut Node, visit: &mut dyn FnMut(&mut String)) 
     let is = |key, word: &str| flow.get(key).and_then(Node::as_str).is_some_and(|it| it.eq_ignore_ascii_case(word));
     if is("follow", "false") && !is("delete", "true") && flow.get("move_to").is_none() {
         texts(flow.get_mut("paths"), visit);
+    }
+    match flow.get("type").and_then(Node::as_str) {
+        Some("lookup") => texts(flow.get_mut("table"), visit),
+        Some("wasm") => texts(flow.get_mut("module"), visit),
+        _ => {}
     }
     texts(flow.get_mut("tls").and_then(|tls| tls.get_mut("ca")), visit);
     flow.entries_mut().iter_mut().for_each(|(_, value)| visit_carried_paths(value, visit));

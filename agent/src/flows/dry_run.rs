@@ -1,17 +1,15 @@
 //! What a candidate flow would make of recent input, beside what the running flow makes of it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use weirgate_core::record::{ERROR, FAILED_IN};
 use weirgate_core::registry::Role;
-use weirgate_core::settings::{Node, Scope};
-use weirgate_core::{Clock, Record, Template, Text, Timestamp};
+use weirgate_core::{Clock, Record, Text, Timestamp};
 use weirgate_engine::{Plan, Rehearsal};
 use weirgate_store::DEAD_LETTERS;
 
-use super::Difference;
+use super::{Destinations, Difference};
 use crate::config::Config;
 
 const EXAMPLES: usize = 5;
@@ -79,10 +77,12 @@ impl DryRun {
             let show = |it: Output| Output { detail: shown(&it.detail), content: shown(&it.content), ..it };
             outputs.into_iter().take(OUTPUTS_SHOWN).map(show).collect()
         };
-        for (source, record) in input.iter().flat_map(|(source, all)| all.iter().map(move |it| (source, it))) {
+        let (records, end) =
+            (input.iter().flat_map(|(source, all)| all.iter().map(move |it| (source, Some(it)))), Text::default());
+        for (source, record) in records.chain([(&end, None)]) {
             let (before, after) = (old.follow(source, record), new.follow(source, record));
             let fails = |outputs: &[Output]| u64::from(outputs.iter().any(|output| output.to == DEAD_LETTERS));
-            run.inputs += 1;
+            run.inputs += u64::from(record.is_some());
             run.failing.running += fails(&before);
             run.failing.candidate += fails(&after);
             if run.first_failure.is_none() && fails(&before) == 0 {
@@ -94,7 +94,8 @@ impl DryRun {
                 run.differing += 1;
                 if run.examples.len() < EXAMPLES {
                     let outputs = Pair { running: abridge(before), candidate: abridge(after) };
-                    run.examples.push(Example { source: source.clone(), input: shown(&text_of(record)), outputs });
+                    let input = record.map_or("(the end of the input)".into(), |record| shown(&text_of(record)));
+                    run.examples.push(Example { source: source.clone(), input, outputs });
                 }
             }
         }
@@ -104,33 +105,26 @@ impl DryRun {
 
 struct Side<'a> {
     rehearsal: Rehearsal<'a>,
-    destinations: HashMap<&'a str, Template>,
+    destinations: Destinations<'a>,
 }
 
 impl<'a> Side<'a> {
     fn new(plan: &'a Plan, config: &Config, clock: Clock) -> Self {
-        let (device, mut destinations) = (config.device(), HashMap::new());
-        for sink in plan.steps.iter().filter(|step| step.role == Role::Sink) {
-            let written = ["topic", "path"].iter().find_map(|key| sink.settings.get(key)).and_then(Node::as_str);
-            let (template, _) = Scope::new(&device).enter(|| written?.parse::<Template>().ok());
-            destinations.extend(template.map(|template| (sink.name.as_str(), template)));
-        }
-        Self { rehearsal: Rehearsal::new(plan, device, clock), destinations }
+        let device = config.device();
+        Self { destinations: Destinations::of(plan, &device), rehearsal: Rehearsal::new(plan, device, clock) }
     }
 
-    fn follow(&mut self, source: &str, record: &Record) -> Vec<Output> {
-        let describe = |(mut to, record): (Text, Record)| {
-            let attribute = |name| record.attributes.get(name).map(ToString::to_string).unwrap_or_default();
-            let mut detail = String::new();
-            if to == DEAD_LETTERS {
-                detail = format!("{}: {}", attribute(FAILED_IN), attribute(ERROR));
-            } else if let Some(Err(why)) = self.destinations.get(to.as_str()).map(|it| it.render(&record, &mut detail))
-            {
-                (detail, to) = (format!("{to}: {why}"), DEAD_LETTERS.into());
-            }
+    /// With no record, what windows and the like still hold.
+    fn follow(&mut self, source: &str, record: Option<&Record>) -> Vec<Output> {
+        let reached = match record {
+            Some(record) => self.rehearsal.follow(source, record.clone()),
+            None => self.rehearsal.finish(),
+        };
+        let describe = |(to, record): (Text, Record)| {
+            let (to, detail) = self.destinations.place(to, &record);
             Output { to, detail, content: text_of(&record) }
         };
-        let mut outputs: Vec<_> = self.rehearsal.follow(source, record.clone()).into_iter().map(describe).collect();
+        let mut outputs: Vec<_> = reached.into_iter().map(describe).collect();
         outputs.sort_by(|one, other| one.to.cmp(&other.to));
         outputs
     }

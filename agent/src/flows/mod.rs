@@ -1,5 +1,6 @@
 //! The flow that runs, and the one way to change it: for SIGHUP, commands and pushes alike.
 
+mod destinations;
 mod difference;
 mod dry_run;
 mod secrets;
@@ -18,6 +19,7 @@ use weirgate_core::Registry;
 use weirgate_core::settings::{Findings, SourceFile};
 use weirgate_engine::{Engine, Plan};
 
+pub use self::destinations::Destinations;
 pub use self::difference::Difference;
 pub use self::dry_run::DryRun;
 pub use self::secrets::{Redactor, first_written_secret, hide_secrets, restore_secrets, without_named_secrets};
@@ -49,7 +51,11 @@ pub enum Origin {
 impl Flow {
     /// Mistakes come back as [`Findings`].
     pub fn local(file: Arc<SourceFile>, config: &Config, registry: &Registry) -> Result<Self> {
-        let (plan, warnings) = config.plan(&file, registry)?;
+        let (plan, mut warnings) = config.plan(&file, registry)?;
+        plan.try_files(&config.device(), &mut warnings);
+        if warnings.errors() > 0 {
+            return Err(warnings.into());
+        }
         Ok(Self { file, plan, warnings, origin: Origin::Local, pushed_as: 0 })
     }
 

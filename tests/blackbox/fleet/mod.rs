@@ -3,6 +3,8 @@
 mod back_end;
 mod brokers;
 mod crashes;
+#[cfg(all(feature = "extensions", feature = "processing"))]
+mod extensions;
 mod keys;
 mod pushing;
 mod refusals;

@@ -40,7 +40,7 @@ fn texts<const N: usize>(texts: [&str; N]) -> Vec<String> {
 }
 
 #[track_caller]
-fn wait_until_healthy(agent: &Agent, processor: &str) {
+pub fn wait_until_healthy(agent: &Agent, processor: &str) {
     wait_until(&format!("{processor} has no problem"), || {
         let entry = agent.processor(processor);
         entry.is_object() && entry["problem"].is_null()

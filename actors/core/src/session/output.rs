@@ -208,6 +208,11 @@ impl Output {
         chunk
     }
 
+    /// The size of the records that are ready. The parts of a split are not made yet.
+    pub fn ready_bytes(&self) -> u64 {
+        self.first.lanes.iter().flat_map(|lane| &lane.records).map(Record::size).sum()
+    }
+
     /// True if no record leaves.
     pub fn is_empty(&self) -> bool {
         self.first.lanes.is_empty() && self.rest.is_empty()

@@ -6,13 +6,16 @@ mod options;
 
 use std::sync::Arc;
 
+use weirgate_core::monitor::printable;
 use weirgate_core::registry::{Opener, Role};
-use weirgate_core::settings::{Description, Node, Reach, Span};
-use weirgate_core::{Port, Text};
+use weirgate_core::session::State;
+use weirgate_core::settings::{Description, Finding, Findings, Node, Reach, Span};
+use weirgate_core::{Clock, Context, Device, Monitor, Port, Session, Text, testing};
 use weirgate_store::{MAIN_FLOW, Share};
 
 pub use self::load::{Surroundings, load, load_parsed};
 pub use self::options::{SinkOptions, TransformOptions, schema_of};
+use crate::shells::guarded;
 
 #[derive(Clone)]
 pub struct Plan {
@@ -85,6 +88,19 @@ impl Plan {
     /// The queues in which the trees that pass through `from` end.
     pub fn queues_fed_by(&self, from: &str) -> impl Iterator<Item = &Step> {
         self.downstream(from, |step| !step.role.has_queue()).into_iter().filter(|step| step.role.has_queue())
+    }
+
+    /// Opens each transform that reads a file, such as a table or a module, to find what is wrong with that. This is
+    /// apart from loading, since a pushed flow must first be found to have the right to its files.
+    pub fn try_files(&self, device: &Arc<Device>, findings: &mut Findings) {
+        for step in self.steps.iter().filter(|step| !step.description.has_side_effects) {
+            let (Opener::Transform(open), Some((_, span))) = (&step.opener, step.reach.files.first()) else { continue };
+            let (clock, device) = (Clock::system(), device.clone());
+            let context = Context { device, monitor: Monitor::silent(clock.clone()), ..testing::context(clock) };
+            if let Err(error) = guarded(|| open(&Session::new(context, &step.description.ports, State::default()))) {
+                findings.push(Finding::error(span, printable(&format!("{error:#}"))));
+            }
+        }
     }
 
     pub fn share_of(&self, name: &str) -> Option<&Share> {

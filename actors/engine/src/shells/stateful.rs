@@ -100,8 +100,9 @@ impl StatefulShell<'_> {
         }
         let rest = self.page.records.split_off(count);
         let input = replace(&mut self.page.records, rest);
-        let loan = (count as u64, input.iter().map(Record::size).sum());
-        let effects = Effects { made: loan, ..self.instance.process(input) };
+        let (bytes, mut effects) = (input.iter().map(Record::size).sum::<u64>(), self.instance.process(input));
+        // What it emits may be far larger than what it took.
+        effects.made = (count as u64, bytes.max(effects.output.ready_bytes()));
         self.emit(effects, count as u64);
         Ok(())
     }

@@ -132,7 +132,7 @@ impl Composer {
 }
 
 /// A record's own text stays inside its level, and cannot lead to the broker's `$` topics.
-fn render_topic(template: &Template, record: &Record, topic: &mut String) -> Result<(), String> {
+pub fn render_topic(template: &Template, record: &Record, topic: &mut String) -> Result<(), String> {
     let is_first = std::cell::Cell::new(template.prefix().is_empty());
     template.render_vetted(record, topic, &|Insertion { text, from_content }| {
         let fault = match text {

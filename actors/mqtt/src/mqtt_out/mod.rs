@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use weirgate_core::settings::{Description, IndexMap, Objections};
 use weirgate_core::{ByteSize, Context, Parcel, Period, Settings, Sink, Template, Text};
 
+pub use self::compose::render_topic;
 use self::courier::Courier;
 pub(crate) use self::parcels::Parcels;
 pub(crate) use self::rate::RateLimit;

@@ -6,28 +6,21 @@ use std::sync::Arc;
 
 use anyhow::{Error, Result, bail, ensure};
 use bytes::{Buf, Bytes};
-use encoding_rs::{Encoding, UTF_8};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use weirgate_core::record::PARTIAL;
 use weirgate_core::{ByteSize, Content, Importer, Map, Piece, json};
 
+use super::charset::{self, Charset};
 use super::csv::{self, Layout, Table};
 
 const READ_BYTES: usize = 64 << 10;
-
-/// Text as UTF-8: a byte-order mark is dropped, and says if it has to be converted.
-pub fn without_mark(text: Bytes) -> Bytes {
-    match Encoding::for_bom(&text) {
-        Some(_) => UTF_8.decode(&text).0.into_owned().into(),
-        None => text,
-    }
-}
 
 /// The content being cut, and what its pieces need.
 pub struct Input {
     /// Read and not yet taken.
     ahead: Bytes,
     rest: Option<Box<dyn Read + Send>>,
+    /// Goes before a failed row that has been decoded, so that a retry does not decode it again.
+    mark: &'static str,
     max_part: usize,
     importer: Importer,
     attributes: Map,
@@ -40,17 +33,22 @@ enum Cut {
 }
 
 impl Input {
-    pub fn open(content: &Content, attributes: &Map, max_part: ByteSize, importer: &Importer) -> io::Result<Self> {
+    pub fn open(
+        content: &Content,
+        attributes: &Map,
+        max_part: ByteSize,
+        importer: &Importer,
+        charset: Option<Charset>,
+    ) -> io::Result<Self> {
         let (ahead, rest): (_, Option<Box<dyn Read + Send>>) = match content {
             Content::File(claim) => {
-                let file = File::open(claim.0.path())?;
-                let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
-                (Bytes::new(), Some(Box::new(text)))
+                (Bytes::new(), Some(Box::new(charset::decoding(File::open(claim.0.path())?, charset))))
             }
-            in_memory => (without_mark(in_memory.to_bytes(u64::MAX)?), None),
+            in_memory => (charset::decode(in_memory.to_bytes(u64::MAX)?, charset), None),
         };
         let max_part = usize::try_from(max_part.0).unwrap_or(usize::MAX);
-        Ok(Self { ahead, rest, max_part, importer: importer.clone(), attributes: attributes.clone() })
+        let mark = if charset.is_some() { "\u{feff}" } else { "" };
+        Ok(Self { ahead, rest, mark, max_part, importer: importer.clone(), attributes: attributes.clone() })
     }
 
     /// Doubles what is ahead, so that searching it again stays linear. False at the end.
@@ -147,8 +145,12 @@ impl Input {
                     Ok(None) => {}
                     Ok(Some(fields)) => return Ok(Some(Piece::new(fields))),
                     Err(error) => {
-                        let failure = Some(format!("line {line}: {error}"));
-                        return Ok(Some(Piece { failure, ..Piece::new([&header[..], &row].concat()) }));
+                        let hint = if str::from_utf8(&row).is_err() { ", or set `encoding`" } else { "" };
+                        let failure = Some(format!("line {line}: {error}{hint}"));
+                        return Ok(Some(Piece {
+                            failure,
+                            ..Piece::new([self.mark.as_bytes(), header, &row].concat())
+                        }));
                     }
                 }
             }

@@ -103,7 +103,8 @@ impl Member {
     }
 
     async fn examine(&self, bytes: &[u8], version: u64, run: &Run) -> Result<(Candidate, Judge)> {
-        let mut candidate = load::check(&Bundle::from_bytes(bytes)?, &self.flows, &self.membership)?;
+        let checked = load::check(&Bundle::from_bytes(bytes)?, &self.flows, &self.membership)?;
+        let mut candidate = checked.with_files_tried(&self.flows)?;
         (candidate.flow.plan.version, candidate.flow.pushed_as) = (version, version);
         let judge = Judge::begin(self, &candidate.flow.plan, run).await?;
         Ok((candidate, judge))

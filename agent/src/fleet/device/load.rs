@@ -74,6 +74,16 @@ impl Candidate {
         self.files.iter().try_for_each(|(place, content)| put(place, content))
     }
 
+    /// Finds what is wrong with its tables and modules, which are put in their places for that.
+    pub fn with_files_tried(mut self, flows: &Flows) -> Result<Self> {
+        let Flow { plan, warnings, .. } = &mut self.flow;
+        let transforms = plan.steps.iter().filter(|step| step.role == Role::Transform);
+        let is_read = |place: &PathBuf| transforms.clone().any(|step| step.reach.files.iter().any(|it| it.0 == *place));
+        self.files.iter().filter(|(place, _)| is_read(place)).try_for_each(|(place, content)| put(place, content))?;
+        plan.try_files(&flows.config.device(), warnings);
+        if warnings.errors() == 0 { Ok(self) } else { Err(self.flow.warnings.into()) }
+    }
+
     /// The same flow, except that it drops no queued record which `good` would have kept.
     pub fn on_trial(&self, good: &Plan, flows: &Flows) -> Result<Flow> {
         let mut document = self.document.clone();

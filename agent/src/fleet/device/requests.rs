@@ -123,7 +123,8 @@ impl Member {
     async fn dry_run(&self, bundle: &BundleId) -> Result<Box<RawValue>> {
         bundle.check()?;
         let bundle = Bundle::from_bytes(&self.fetch(bundle).await?)?;
-        let flow = load::check(&bundle, &self.flows, &self.membership).map(|candidate| candidate.flow);
+        let checked = load::check(&bundle, &self.flows, &self.membership);
+        let flow = checked.and_then(|it| it.with_files_tried(&self.flows)).map(|candidate| candidate.flow);
         Ok(to_raw_value(&self.commands.try_flow(flow).await?)?)
     }
 

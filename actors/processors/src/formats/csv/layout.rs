@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use weirgate_core::Text;
 
 use super::cells::Cutter;
+use super::trimmings::{goes_with_units, is_no_value, is_unit};
 use super::{Options, count_lines};
+use crate::formats::scalar::{self, Notation};
 
 /// [`Layout::learn`] never asks for more text than this.
 pub const HEAD_BYTES: usize = 256 << 10;
@@ -45,7 +47,7 @@ impl Layout {
                 return Err(format!("line {line} is empty, so it is not the header; correct `header_line`"));
             }
             Some(_) => rows.first(),
-            None => find_header(&rows, is_final)?,
+            None => find_header(&rows, is_final)?.map_or(Ok(None), |top| below_notes(top, &rows, is_final))?,
         };
         let Some(header) = header else {
             let is_endless = !is_whole && head.len() >= HEAD_BYTES;
@@ -55,9 +57,17 @@ impl Layout {
                 Ok(None)
             };
         };
+        let start = match rows_below(header, &rows) {
+            [units, figures, ..] if units.is_units_of(figures) => units.end,
+            [units] if !is_final && !units.has_figures() && units.filled().any(|cell| is_unit(cell)) => {
+                return Ok(None);
+            }
+            [] if !is_final => return Ok(None),
+            _ => header.end,
+        };
         let headings = if given.is_empty() { header.cells.clone() } else { Ok(given) };
         let headings = headings.map_err(|error| format!("line {}: {error}", header.line))?;
-        Ok(Some((Self { delimiter, headings }, header.end)))
+        Ok(Some((Self { delimiter, headings }, start)))
     }
 
     /// A name for each column. An empty heading becomes `column_3`, and a repeated one `name_2`.
@@ -120,6 +130,21 @@ impl Row {
         self.filled().any(|cell| is_figure(cell))
     }
 
+    /// Its cells that are filled, in the columns where `data` has a number.
+    fn above_numbers<'a>(&'a self, data: &'a Self) -> impl Iterator<Item = (usize, &'a Text)> + Clone {
+        let is_number = |cell: &Text| !matches!(scalar::number(cell, Notation::Unknown), Ok(None));
+        self.cells()
+            .iter()
+            .enumerate()
+            .filter(move |(at, cell)| !cell.is_empty() && data.cells().get(*at).is_some_and(is_number))
+    }
+
+    /// Most of its cells must be known as units, since names such as `t` and `h` are units too.
+    fn is_units_of(&self, data: &Self) -> bool {
+        let strangers = self.filled().filter(|cell| !is_unit(cell) && !goes_with_units(cell)).count();
+        !self.has_figures() && self.above_numbers(data).filter(|(_, cell)| is_unit(cell)).count() > 2 * strangers
+    }
+
     fn is_all_figures(&self) -> bool {
         self.has_figures() && self.filled().all(|cell| is_figure(cell))
     }
@@ -128,7 +153,7 @@ impl Row {
 /// A number, date or time: something that is seldom a column's name.
 fn is_figure(cell: &str) -> bool {
     cell.contains(|it: char| it.is_ascii_digit())
-        && cell.chars().all(|it| it.is_ascii_digit() || "+-.,:/ TZ".contains(it))
+        && cell.chars().all(|it| it.is_ascii_digit() || "+-.,:/ TZ()".contains(it))
         && !cell.starts_with(['T', 'Z'])
 }
 
@@ -188,7 +213,38 @@ fn find_header(rows: &[Row], is_final: bool) -> Result<Option<&Row>, String> {
     match (is_wider, heads_figures, rival.follows_gap) {
         (true, None, _) if !is_final => Ok(None),
         (true, Some(true), _) | (true, Some(_), true) | (false, Some(true), true) => Ok(Some(rival)),
-        (false, Some(false) | None, _) | (true, None, _) => Ok(Some(top)),
+        (false, ..) | (true, None, _) => Ok(Some(top)),
         _ => Err(format!("the header could be line {} or line {}; set `header_line`", top.line, rival.line)),
+    }
+}
+
+fn rows_below<'a>(row: &Row, rows: &'a [Row]) -> &'a [Row] {
+    &rows[rows.partition_point(|other| other.line <= row.line)..]
+}
+
+/// Notes can be as wide as the table. They show in a later row of names that stands right above the first numbers.
+fn below_notes<'a>(top: &'a Row, rows: &'a [Row], is_final: bool) -> Result<Option<&'a Row>, String> {
+    let below = rows_below(top, rows);
+    let is_note = |row: &Row| row.filled().next().is_some_and(|first| first.ends_with(':') || first.starts_with('#'));
+    let Some(first) = below.iter().position(|row| row.has_figures() && !is_note(row)) else {
+        return Ok(Some(top).filter(|_| is_final || !is_note(top) || below.len() > 8));
+    };
+    let (data, rest) = (&below[first], &below[first + 1..]);
+    let Some(rival) = below[..first].iter().rfind(|row| !row.is_units_of(data)) else { return Ok(Some(top)) };
+    let names: Vec<_> = rival.above_numbers(data).collect();
+    // A word that stands for a missing reading comes again, in its row or in its column.
+    let is_name = |(at, cell): &(usize, &Text)| {
+        let repeats = rival.filled().filter(|other| other == cell).count() > 1
+            || rest.iter().any(|row| row.cells().get(*at) == Some(cell));
+        !is_no_value(cell)
+            && !repeats
+            && !cell.starts_with(|first: char| first.is_ascii_digit() || "<>".contains(first))
+    };
+    if names.is_empty() || !names.iter().all(is_name) || rival.has_figures() || rival.filled().count() < data.width() {
+        return Ok(Some(top));
+    }
+    match is_note(top) || top.has_figures() || rival.follows_gap || top.filled().count() != rival.width() {
+        true => Ok(Some(rival)),
+        false => Err(format!("the header could be line {} or line {}; set `header_line`", top.line, rival.line)),
     }
 }

@@ -7,6 +7,7 @@ mod cells;
 mod layout;
 #[cfg(test)]
 mod tests;
+mod trimmings;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
@@ -37,6 +38,8 @@ macro_rules! with_csv_settings {
             /// Fields that stay text even where they look like numbers.
             #[serde(default)]
             text_fields: Vec<String>,
+            /// CSV: what becomes of a row that starts with `Total`, `Sum` or the like. By default it fails.
+            totals: Option<$crate::formats::csv::Totals>,
         }
 
         impl $name {
@@ -47,6 +50,7 @@ macro_rules! with_csv_settings {
                     header_line: self.header_line.map(|line| line.get().into()),
                     decimal: self.decimal,
                     text_fields: self.text_fields.clone(),
+                    totals: self.totals,
                 }
             }
         }
@@ -61,6 +65,18 @@ pub struct Options {
     pub header_line: Option<u64>,
     pub decimal: Option<Decimal>,
     pub text_fields: Vec<String>,
+    pub totals: Option<Totals>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Totals {
+    /// It goes to `failure`, since it would be counted twice as a record and missed if it is one.
+    Fail,
+    /// It is left out.
+    Skip,
+    /// It is a record like any other.
+    Keep,
 }
 
 #[derive(Clone, Copy, Debug, JsonSchema)]
@@ -97,6 +113,7 @@ pub struct Table {
     cutter: Cutter,
     columns: Vec<Column>,
     notation: Notation,
+    totals: Totals,
 }
 
 impl Table {
@@ -112,6 +129,8 @@ impl Table {
             cutter: Cutter::new(layout.delimiter),
             columns: layout.names().into_iter().zip(&layout.headings).map(column).collect(),
             notation: Notation::stated_or(options.decimal, unstated),
+            // Rows without a header come from a device, which adds nothing up.
+            totals: options.totals.unwrap_or(if options.columns.is_empty() { Totals::Fail } else { Totals::Keep }),
         }
     }
 
@@ -127,6 +146,14 @@ impl Table {
         let headings = self.columns.iter().map(|column| column.heading.as_str());
         if cells.clone().all(str::is_empty) || (self.columns.len() > 1 && cells.clone().eq(headings)) {
             return Ok(None);
+        }
+        let mut filled = cells.clone().filter(|cell| !cell.is_empty());
+        if let Some(label) = filled.next().filter(|label| self.totals != Totals::Keep && trimmings::is_total(label))
+            && self.columns.len() > 1
+            && filled.all(|cell| cell.contains(|it: char| it.is_ascii_digit()) || trimmings::is_no_value(cell))
+        {
+            let reason = format!("`{label}` looks like a row of totals; set `totals` to `skip` or `keep`");
+            return if self.totals == Totals::Skip { Ok(None) } else { Err(reason) };
         }
         let (mut cells, mut fields) = (cells.fuse(), Vec::with_capacity(self.columns.len()));
         for column in &self.columns {

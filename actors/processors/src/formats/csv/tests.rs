@@ -42,6 +42,12 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
         " id , temp \n a ,\t12.5\n \"b\" , 7 \n",
         "\"id\",\"temp\"\n\"a\",\"12,5\"\n\"b\",\"7\"\n",
         "id,temp,,\na,12.5,,\nb,7,,,\n",
+        "id,temp\n,°C\na,12.5\nb,7\n",
+        "id;temp\nUnit;[K]\na;12,5\nb;7\n",
+        "Exported:,by the night shift\nid,temp\na,12.5\nb,7\n",
+        "Exported,2027-01-04\nid,temp\n-,kWh\na,12.5\nb,7\n",
+        "Plant,north\n,\nid,temp\na,12.5\nb,7\n",
+        "Boiler room, north side, all sensors\nid,temp\na,12.5\nb,7\n",
         "id,temp\na,12.5\nid,temp\nb,7\n",
     ] {
         assert_eq!(read(text), r#"{"id":"a","temp":12.5} {"id":"b","temp":7}"#, "{text:?}");
@@ -137,4 +143,26 @@ fn a_growing_file_gives_the_same_layout_wherever_it_is_cut() {
 fn a_stored_layout_keeps_its_bytes() {
     let (layout, _) = Layout::learn(b"x;y\n1;2\n", true, &Options::default()).unwrap().unwrap();
     assert_eq!(postcard::to_stdvec(&layout).unwrap(), b";\x02\x01x\x01y");
+}
+
+#[test]
+fn a_row_of_totals_is_no_record_unless_it_is_said_to_be() {
+    let (text, rows) = ("id;kwh\na;1\nGrand Total:;1,5\n", r#"{"id":"a","kwh":1}"#);
+    assert_eq!(
+        read(text),
+        format!("{rows} `Grand Total:` looks like a row of totals; set `totals` to `skip` or `keep`")
+    );
+    let with = |totals| read_with(text.as_bytes(), &Options { totals: Some(totals), ..Options::default() });
+    assert_eq!(
+        [Totals::Skip, Totals::Keep].map(with),
+        [rows.into(), format!(r#"{rows} {{"id":"Grand Total:","kwh":1.5}}"#)]
+    );
+    assert_eq!(read("brand,kind\nTotal,diesel\n"), r#"{"brand":"Total","kind":"diesel"}"#);
+}
+
+#[test]
+fn a_first_row_without_readings_is_data_and_a_second_row_of_names_is_pointed_out() {
+    assert_eq!(read("id,t\na,n/a\nb,7\n"), r#"{"id":"a","t":"n/a"} {"id":"b","t":7}"#);
+    assert_eq!(read("id,t\na,open\nb,7\nc,open\n"), r#"{"id":"a","t":"open"} {"id":"b","t":7} {"id":"c","t":"open"}"#);
+    assert_eq!(read("Plant,north\nid,t\nb,7\n"), "the header could be line 1 or line 2; set `header_line`");
 }

@@ -46,7 +46,7 @@ impl<'a> Reader<'a> {
         (number, file): (u64, &'a mut Tailed),
         mut input: Input,
     ) -> io::Result<Self> {
-        let codec = Codec::of(&input.window(0, 3)?, settings.encoding.as_ref().map(|it| it.0.0));
+        let codec = Codec::of(&input.window(0, 3)?, settings.encoding.as_ref().map(|it| it.0));
         let (label, max_line) = (Label::of(&file.origin), settings.max_line.0.min(importer.limit / 2) as usize);
         Ok(Self { settings, importer, outbox, number, file, input, rereader: None, codec, label, max_line })
     }

@@ -1,6 +1,5 @@
 use std::str::FromStr;
 
-use encoding_rs::Encoding;
 use regex::bytes::Regex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -8,6 +7,7 @@ use weirgate_core::settings::{Description, Emits, Objections, parse_text};
 use weirgate_core::{ByteSize, FilePath, Period, Settings};
 
 use super::find::{Exclusion, Glob};
+use crate::formats::charset::Charset;
 use crate::formats::csv::{self, with_csv_settings};
 use crate::formats::pattern;
 
@@ -36,8 +36,7 @@ with_csv_settings! {
         #[serde(default)]
         pub start: Start,
         /// The encoding of files that have no byte-order mark, such as `windows-1252` or `utf-16le`. By default UTF-8.
-        #[schemars(with = "Option<String>")]
-        pub encoding: Option<Parsed<Charset>>,
+        pub encoding: Option<Charset>,
         /// With `lines`: joins lines into one record, such as a message and its stack trace.
         pub multiline: Option<Multiline>,
         /// A longer line, row or multi-line record goes to `failure`.
@@ -135,7 +134,7 @@ impl Settings for FileInSettings {
         }
         let is_whole = self.format == Format::Whole;
         let to_split = "add `format: whole`; a `split` can then cut each file into lines or rows";
-        let csv::Options { delimiter, columns, header_line, decimal, text_fields } = self.csv();
+        let csv::Options { delimiter, columns, header_line, decimal, text_fields, totals } = self.csv();
         let for_csv = |key, is_set: bool| (key, is_set && self.format != Format::Csv, "add `format: csv`");
         let misplaced = [
             ("delete", self.delete && !is_whole, to_split),
@@ -145,6 +144,7 @@ impl Settings for FileInSettings {
             for_csv("delimiter", delimiter.is_some()),
             for_csv("columns", !columns.is_empty()),
             for_csv("header_line", header_line.is_some()),
+            for_csv("totals", totals.is_some()),
             for_csv("decimal", decimal.is_some()),
             for_csv("text_fields", !text_fields.is_empty()),
         ];
@@ -168,17 +168,6 @@ pub struct Parsed<T>(pub T);
 impl<'de, T: FromStr<Err = String>> Deserialize<'de> for Parsed<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         parse_text(deserializer).map(Self)
-    }
-}
-
-pub struct Charset(pub &'static Encoding);
-
-impl FromStr for Charset {
-    type Err = String;
-
-    fn from_str(label: &str) -> Result<Self, String> {
-        let known = Encoding::for_label_no_replacement(label.as_bytes()).map(Self);
-        known.ok_or_else(|| format!("`{label}` is no known encoding\ntry utf-8, utf-16le, windows-1252 or shift_jis"))
     }
 }
 

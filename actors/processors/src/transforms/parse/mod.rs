@@ -13,17 +13,21 @@ use weirgate_core::settings::{Description, Emits, Objections, parse_text};
 use weirgate_core::{Content, Map, Piece, Port, Record, Session, Settings, Text, Transform, Value, json};
 
 use super::field_path::FieldPath;
+use super::rewrite;
 use super::split::MAX_PART;
+use crate::formats::charset::{self, Charset};
 use crate::formats::csv::{self, with_csv_settings};
 use crate::formats::key_value::Syntax;
-use crate::formats::parts::{Input, without_mark};
+use crate::formats::parts::Input;
 use crate::formats::scalar::{self, Notation};
+#[cfg(feature = "processing")]
+use crate::formats::{cbor, influx, msgpack};
 
 /// A parsed value takes several times the memory of its text.
 const MAX_BYTES: u64 = 8 << 20;
 
 with_csv_settings! {
-    /// Reads text into fields that expressions can name. A record that cannot be read fails, unchanged.
+    /// Reads text or bytes into fields that expressions can name. A record that cannot be read fails, unchanged.
     #[derive(Deserialize, JsonSchema)]
     #[serde(deny_unknown_fields)]
     pub struct ParseSettings {
@@ -37,6 +41,11 @@ with_csv_settings! {
         pair_separator: Option<char>,
         /// `key_value`: the character between a key and its value. By default `=`.
         key_separator: Option<char>,
+        /// The encoding of content that has no byte-order mark, such as `windows-1252`. By default UTF-8.
+        encoding: Option<Charset>,
+        /// `influx`: the unit of the times. By default `ns`.
+        #[cfg(feature = "processing")]
+        precision: Option<influx::Precision>,
     }
 }
 
@@ -54,6 +63,16 @@ enum Format {
     Regex,
     /// One number, which expressions then call `this`.
     Number,
+    /// One CBOR value.
+    #[cfg(feature = "processing")]
+    Cbor,
+    /// One MessagePack value.
+    #[cfg(feature = "processing")]
+    #[serde(alias = "messagepack")]
+    Msgpack,
+    /// InfluxDB's line protocol. Each line becomes a record with `measurement`, `tags`, `fields` and `time`.
+    #[cfg(feature = "processing")]
+    Influx,
 }
 
 #[derive(JsonSchema)]
@@ -84,7 +103,7 @@ impl Settings for ParseSettings {
             objections.error("format", "`regex` needs a `pattern`", "add one, such as `pattern: '(?<level>\\w+)'`");
         }
         let is_csv = self.format == Format::Csv;
-        let has_fields = !matches!(self.format, Format::Json | Format::Number);
+        let has_fields = matches!(self.format, Format::Csv | Format::KeyValue | Format::Regex);
         for (key, is_misplaced) in [
             ("pattern", self.pattern.is_some() && self.format != Format::Regex),
             ("pair_separator", self.pair_separator.is_some() && self.format != Format::KeyValue),
@@ -93,7 +112,12 @@ impl Settings for ParseSettings {
             ("columns", !self.columns.is_empty() && !is_csv),
             ("header_line", self.header_line.is_some() && !is_csv),
             ("text_fields", !self.text_fields.is_empty() && !has_fields),
-            ("decimal", self.decimal.is_some() && self.format == Format::Json),
+            ("decimal", self.decimal.is_some() && !has_fields && self.format != Format::Number),
+            ("totals", self.totals.is_some() && !is_csv),
+            #[cfg(feature = "processing")]
+            ("precision", self.precision.is_some() && self.format != Format::Influx),
+            #[cfg(feature = "processing")]
+            ("encoding", self.encoding.is_some() && matches!(self.format, Format::Cbor | Format::Msgpack)),
         ] {
             if is_misplaced {
                 objections.error(key, format!("`{key}` has no effect with this `format`"), "remove it");
@@ -135,24 +159,17 @@ impl Transform for Parse {
 
     fn process(&mut self, session: &mut Session) -> Result<()> {
         while let Some(record) = session.get() {
-            if self.settings.format == Format::Csv {
-                self.emit_rows(record, session);
-            } else {
-                let parsed = self.parse(&record.content);
-                finish(record, parsed.map(Content::Value), session);
+            match self.settings.format {
+                Format::Csv => self.emit_rows(record, session),
+                #[cfg(feature = "processing")]
+                Format::Influx => self.emit_rows(record, session),
+                _ => {
+                    let parsed = self.parse(&record.content);
+                    rewrite(record, parsed.map(Content::Value), session);
+                }
             }
         }
         Ok(())
-    }
-}
-
-fn finish(mut record: Record, parsed: Result<Content, String>, session: &mut Session) {
-    match parsed {
-        Ok(content) => {
-            session.write(&mut record, content);
-            session.emit(record, Port::SUCCESS);
-        }
-        Err(reason) => session.fail(record, reason),
     }
 }
 
@@ -176,6 +193,10 @@ impl Parse {
 
     fn parse_value(&self, value: &Value) -> Result<Value, String> {
         match (value, self.settings.format) {
+            #[cfg(feature = "processing")]
+            (Value::Text(text), Format::Cbor | Format::Msgpack) => {
+                self.parse_bytes(&Bytes::copy_from_slice(text.as_bytes()))
+            }
             (Value::Text(text), _) => self.parse_text(text.as_bytes()),
             (Value::Bytes(bytes), _) => self.parse_bytes(bytes),
             (_, Format::Json) => Ok(value.clone()),
@@ -185,13 +206,19 @@ impl Parse {
     }
 
     fn parse_bytes(&self, bytes: &Bytes) -> Result<Value, String> {
-        self.parse_text(&without_mark(bytes.clone()))
+        match self.settings.format {
+            #[cfg(feature = "processing")]
+            Format::Cbor => cbor::parse(bytes),
+            #[cfg(feature = "processing")]
+            Format::Msgpack => msgpack::parse(bytes),
+            _ => self.parse_text(&charset::decode(bytes.clone(), self.settings.encoding)),
+        }
     }
 
     fn parse_text(&self, bytes: &[u8]) -> Result<Value, String> {
         // Firmware written in C often sends a string's closing NUL along.
         let bytes = bytes.strip_suffix(b"\0").unwrap_or(bytes);
-        let text = || str::from_utf8(bytes).map_err(|error| format!("the text is not UTF-8: {error}"));
+        let text = || str::from_utf8(bytes).map_err(|error| format!("the text is not UTF-8: {error}; set `encoding`"));
         let settings = &*self.settings;
         match (settings.format, &settings.pattern) {
             (Format::KeyValue, _) => {
@@ -211,28 +238,45 @@ impl Parse {
                 });
                 Ok(Map::from_distinct(fields.collect::<Result<_, String>>()?).into())
             }
-            _ => json::parse(bytes),
+            _ => json::parse(bytes).or_else(|error| text().and(Err(error))),
         }
     }
 
     /// A lone row stays the same record.
     fn emit_rows(&self, record: Record, session: &mut Session) {
-        let rows = super::split::cut(&record, self.settings.field.as_ref(), |content| {
-            let input = Input::open(content, &record.attributes, MAX_PART, &session.context().importer)?;
-            Ok(Box::new(input.rows(self.csv.clone())))
-        });
+        let rows =
+            super::split::cut(&record, self.settings.field.as_ref(), self.settings.encoding, |content, charset| {
+                let input = Input::open(content, &record.attributes, MAX_PART, &session.context().importer, charset)?;
+                #[cfg(feature = "processing")]
+                if self.settings.format == Format::Influx {
+                    let precision = self.settings.precision.unwrap_or_default();
+                    return Ok(Box::new(input.separated(None).filter_map(move |line| point(line, precision))));
+                }
+                Ok(Box::new(input.rows(self.csv.clone())))
+            });
         let mut rows = match rows {
             Ok(rows) => rows.fuse(),
             Err(error) => return session.fail(record, error),
         };
         match (rows.next(), rows.next()) {
+            (None, _) if self.settings.format != Format::Csv => session.fail(record, "there is no line"),
             (None, _) => session.fail(record, "there is no row below the header; for rows alone, set `columns`"),
             (Some(Err(error)), _) => session.fail(record, error),
             (Some(Ok(Piece { content, failure, .. })), None) => {
-                finish(record, failure.map_or(Ok(content), Err), session);
+                rewrite(record, failure.map_or(Ok(content), Err), session);
             }
             (first, second) => session.split(record, Port::SUCCESS, first.into_iter().chain(second).chain(rows)),
         }
+    }
+}
+
+#[cfg(feature = "processing")]
+fn point(line: Result<Piece>, precision: influx::Precision) -> Option<Result<Piece>> {
+    let Ok(Piece { content: Content::Bytes(bytes), failure: None, .. }) = &line else { return Some(line) };
+    let text = str::from_utf8(bytes).map_err(|_| "the text is not UTF-8; set `encoding`".into());
+    match text.and_then(|text| influx::parse(text, precision)) {
+        Ok(point) => point.map(|point| Ok(Piece::new(point))),
+        Err(reason) => Some(line.map(|line| Piece { failure: Some(reason), ..line })),
     }
 }
 

@@ -81,3 +81,13 @@ fn settings_that_do_not_fit_the_format_are_refused() {
         assert!(findings.contains(message), "{findings}");
     }
 }
+
+#[test]
+fn text_in_another_encoding_is_read_and_a_failed_row_can_be_retried() {
+    assert_eq!(parse("{ format: json, encoding: latin1 }", record(b"\"K\xfcche\"".to_vec())), r#""Küche""#);
+    assert!(parse("format: json", record(b"\"K\xfcche\"".to_vec())).ends_with("set `encoding`"));
+    let input = record(b"K\xfcche;n\na;1\nb;1.234\n".to_vec());
+    let emitted = Bench::new("{ format: csv, encoding: latin1 }").process::<Parse>([input]).unwrap();
+    let retried = parse("{ format: csv, encoding: latin1, decimal: point }", emitted.on("failure")[0].clone());
+    assert_eq!([&emitted.texts("success")[0], &retried], [r#"{"Küche":"a","n":1}"#, r#"{"Küche":"b","n":1.234}"#]);
+}

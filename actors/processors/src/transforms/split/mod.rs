@@ -11,6 +11,7 @@ use weirgate_core::settings::{Description, Emits, Objections};
 use weirgate_core::{ByteSize, Content, Piece, Port, Record, Session, Settings, Transform, Value};
 
 use super::field_path::FieldPath;
+use crate::formats::charset::Charset;
 use crate::formats::csv::{self, with_csv_settings};
 use crate::formats::parts::Input;
 
@@ -28,6 +29,8 @@ with_csv_settings! {
         separator: Option<String>,
         /// Splits this field. Each record made has one part in its place, and all the other fields.
         field: Option<FieldPath>,
+        /// The encoding of content that has no byte-order mark, such as `windows-1252`. By default UTF-8.
+        encoding: Option<Charset>,
         /// A longer part fails, and the rest go on.
         #[serde(default = "max_part")]
         max_part: ByteSize,
@@ -88,8 +91,14 @@ impl Transform for Split {
 
     fn process(&mut self, session: &mut Session) -> Result<()> {
         while let Some(record) = session.get() {
-            let pieces = cut(&record, self.settings.field.as_ref(), |text| {
-                let input = Input::open(text, &record.attributes, self.settings.max_part, &session.context().importer)?;
+            let pieces = cut(&record, self.settings.field.as_ref(), self.settings.encoding, |text, charset| {
+                let input = Input::open(
+                    text,
+                    &record.attributes,
+                    self.settings.max_part,
+                    &session.context().importer,
+                    charset,
+                )?;
                 Ok(match self.settings.format {
                     Some(Format::Csv) => Box::new(input.rows(self.csv.clone())),
                     Some(Format::Json) => Box::new(input.items()),
@@ -111,22 +120,27 @@ type Pieces = Box<dyn Iterator<Item = Result<Piece>> + Send>;
 pub fn cut(
     record: &Record,
     field: Option<&FieldPath>,
-    cut_text: impl Fn(&Content) -> Result<Pieces>,
+    charset: Option<Charset>,
+    cut_text: impl Fn(&Content, Option<Charset>) -> Result<Pieces>,
 ) -> Result<Pieces> {
     let cut_value = |value: &Value| match value {
         Value::List(items) => {
             let items = items.clone();
             Ok(Box::new((0..items.len()).map(move |at| Ok(Piece::new(items[at].clone())))) as Pieces)
         }
-        Value::Text(text) => cut_text(&text.as_str().into()),
-        Value::Bytes(bytes) => cut_text(&bytes.clone().into()),
+        Value::Text(text) => cut_text(&text.as_str().into(), None),
+        Value::Bytes(bytes) => cut_text(&bytes.clone().into(), charset),
         other => match field {
             Some(field) => bail!("`{field}` is {}, not a list or text", other.kind()),
             None => bail!("the record is {}; name the list or text in it with `field`", other.kind()),
         },
     };
     let Some(field) = field.cloned() else {
-        return if let Content::Value(value) = &record.content { cut_value(value) } else { cut_text(&record.content) };
+        return if let Content::Value(value) = &record.content {
+            cut_value(value)
+        } else {
+            cut_text(&record.content, charset)
+        };
     };
     let (fields, value) = field.find(&record.content).map_err(Error::msg)?;
     let fields = fields.clone();

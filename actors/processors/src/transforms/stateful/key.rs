@@ -27,6 +27,10 @@ impl<'de> Deserialize<'de> for Key {
 }
 
 impl Key {
+    pub fn parts(&self) -> impl Iterator<Item = &Expression> {
+        self.0.iter().map(|(_, part)| part)
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|(name, _)| name.as_str())
     }

@@ -39,6 +39,9 @@ pub trait Rule: Settings {
     /// The settings without which a memory cannot be understood.
     type Shape: Serialize + DeserializeOwned;
 
+    /// The most records in one session.
+    const BATCH: usize = usize::MAX;
+
     fn grouping(&self) -> (Grouping<'_>, NonZeroU32);
     fn shape(&self) -> Self::Shape;
 
@@ -152,6 +155,10 @@ impl<R: Rule> Transform for Keyed<R> {
             started: None,
             is_full: false,
         })
+    }
+
+    async fn admit(&mut self, waiting: &[Record], _: &mut Session) -> Result<usize> {
+        Ok(waiting.len().min(R::BATCH))
     }
 
     fn process(&mut self, session: &mut Session) -> Result<()> {

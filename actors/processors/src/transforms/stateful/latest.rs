@@ -117,6 +117,9 @@ impl Rule for LatestSettings {
     type Memory = Board;
     type Shape = ();
 
+    /// Each record may bring out one with a thousand fields.
+    const BATCH: usize = 128;
+
     fn grouping(&self) -> (Grouping<'_>, NonZeroU32) {
         (Grouping::of(&self.key, Grouping::Together), self.max_keys)
     }

@@ -13,6 +13,7 @@ mod tests;
 mod throttle;
 mod window;
 
+pub use self::key::Key;
 use self::keyed::Keyed;
 
 pub fn register(registry: &mut weirgate_core::Registry) {
