@@ -187,6 +187,7 @@ pub struct Commands {
     id: Text,
     store_folder: Option<PathBuf>,
     started: Instant,
+    written_before: Option<u64>,
     /// Changes are made one at a time.
     changing: Mutex<()>,
 }
@@ -195,7 +196,17 @@ impl Commands {
     pub fn new(config: &Config, store: Store, flows: Option<Rc<Flows>>) -> Self {
         let (engine, taps) = (flows.as_ref().map(|flows| flows.engine.clone()), Rc::default());
         let (id, store_folder) = (config.device().id.clone(), config.store_folder().map(Into::into));
-        Self { store, engine, flows, taps, id, store_folder, started: Instant::now(), changing: Mutex::new(()) }
+        Self {
+            store,
+            engine,
+            flows,
+            taps,
+            id,
+            store_folder,
+            started: Instant::now(),
+            written_before: status::Written::so_far(),
+            changing: Mutex::new(()),
+        }
     }
 
     /// Hold it while changing the agent by any other way than a command.

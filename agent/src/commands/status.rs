@@ -59,14 +59,18 @@ pub struct QueueStatus {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Written {
     pub bytes: u64,
-    /// At the rate since the start, or over the first minute.
+    /// At the rate since the store was opened, taken over a minute at least.
     pub bytes_a_day: u64,
 }
 
 impl Written {
-    fn by_this_process(seconds: u64) -> Option<Self> {
+    pub(super) fn so_far() -> Option<u64> {
         let counts = std::fs::read_to_string("/proc/self/io").ok()?;
-        let bytes: u64 = counts.lines().find_map(|line| line.strip_prefix("write_bytes: "))?.parse().ok()?;
+        counts.lines().find_map(|line| line.strip_prefix("write_bytes: "))?.parse().ok()
+    }
+
+    fn since(before: Option<u64>, seconds: u64) -> Option<Self> {
+        let bytes = Self::so_far()?.saturating_sub(before?);
         Some(Self { bytes, bytes_a_day: (bytes as f64 * 86_400.0 / seconds.max(60) as f64) as u64 })
     }
 }
@@ -123,7 +127,7 @@ impl Commands {
             None => Vec::new(),
         };
         let status = Status {
-            written: Written::by_this_process(self.started.elapsed().as_secs()).filter(|_| is_running),
+            written: Written::since(self.written_before, self.started.elapsed().as_secs()).filter(|_| is_running),
             connections,
             id: self.id.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
