@@ -169,6 +169,26 @@ processors:
 }
 
 #[test]
+fn the_example_flows_work_together_under_the_documented_acl() {
+    let read = |name: &str| std::fs::read_to_string(format!("{}/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let (sensors, mut hq) = (Mosquitto::start(), Mosquitto::stopped());
+    let page = read("docs/envelopes.md");
+    std::fs::write(hq.path("acl"), page.split_once("```conf\n").unwrap().1.split_once("```").unwrap().0).unwrap();
+    hq.configure(&format!("acl_file {}", hq.path("acl").display())).resume();
+    let login = |user: &str| format!("\"{}\", username: {user}", hq.second_url("mqtt"));
+    let flow = read("configs/envelopes-gateway.yaml").replace("\"mqtts://${HQ_HOST}\"", &login("gw-1"));
+    let mut gateway = Agent::new(&flow.replace("mqtt://127.0.0.1:1883", &sensors.url()).replace("10s", "1s"));
+    let mut upstream =
+        Agent::new(&read("configs/envelopes-upstream.yaml").replace("\"mqtt://127.0.0.1:1883\"", &login("upstream")));
+    gateway.write("agent.yaml", "id: gw-1");
+    start_healthy(&mut upstream, "gateways");
+    start_healthy(&mut gateway, "sensors");
+    sensors.peer().publish("sensors/pump", "21.5");
+    wait_until("it is written", || upstream.read("received/gw-1.log").ends_with("Z sensors/pump 21.5\n"));
+    gateway.wait_until_queued("cloud", 0);
+}
+
+#[test]
 fn check_says_what_cannot_go_with_envelopes() {
     for (keys, words) in [("retain: true", "`retain` does not apply"), ("qos: 0", "`qos` does not apply")] {
         let ran = gateway("mqtt://127.0.0.1:1", "", keys).cli(&["check"]);

@@ -21,7 +21,7 @@ use crate::{Connection, Link, Qos, properties, yes};
 const CACHED_TOPICS: usize = 2048;
 const CACHED_TOPIC_BYTES: usize = 256;
 
-/// Subscribes to MQTT topics. A message is acknowledged to the broker only once it is stored.
+/// Subscribes to MQTT topics. A message is acknowledged to the broker only once it is stored or delivered.
 ///
 /// It sets the attributes `topic` and `retain`, and one for each `{capture}` in the filter. An MQTT 5 message may add
 /// `content_type`, `response_topic`, `correlation_data`, `user_properties`, `message_expiry` and `utf8`.
