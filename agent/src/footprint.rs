@@ -10,22 +10,34 @@ unsafe extern "C" {
     static etext: u8;
 }
 
-fn advise(advice: Advice) {
-    let (start, end) = (&raw const __executable_start, &raw const etext);
-    let whole_pages = (end.addr() - start.addr()) & !0xFFFF;
+/// A whole number of pages wherever the advice is taken.
+const STRIPE: usize = 16 << 10;
+
+fn code_size() -> usize {
+    ((&raw const etext).addr() - (&raw const __executable_start).addr()) / (4 * STRIPE) * (4 * STRIPE)
+}
+
+fn advise(offset: usize, length: usize, advice: Advice) {
+    let start = (&raw const __executable_start).wrapping_add(offset);
     // SAFETY: these pages are never written, so whichever of them is used again comes back from the file unchanged.
-    _ = unsafe { madvise(start.cast_mut().cast::<c_void>(), whole_pages, advice) };
+    _ = unsafe { madvise(start.cast_mut().cast::<c_void>(), length, advice) };
 }
 
 /// Reading ahead would bring nearly the whole binary into memory, though a flow runs only a part of it.
 pub fn load_code_on_demand() {
-    advise(Advice::Random);
+    advise(0, code_size(), Advice::Random);
+}
+
+/// With each page that is used, the kernel maps 64 KiB or more of cached neighbours, but none across a change of flags.
+/// Code is never in a core dump anyway, so that flag serves to make such changes.
+pub fn map_code_in_stripes() {
+    (0..code_size()).step_by(2 * STRIPE).for_each(|offset| advise(offset, STRIPE, Advice::LinuxDontDump));
 }
 
 /// Lets go of the code that has run so far. Parsing the command line and the flow takes more of it than running does.
 pub fn release_code() {
     // It would take a debugger's breakpoints along.
     if !cfg!(debug_assertions) {
-        advise(Advice::LinuxDontNeed);
+        advise(0, code_size(), Advice::LinuxDontNeed);
     }
 }

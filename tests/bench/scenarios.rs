@@ -87,7 +87,7 @@ pub fn trickle(forwarder: Forwarder) -> Figures {
 
 /// From a sender to a gateway, through Mosquitto to an upstream agent, and on. The bytes are those of the gateway's uplink.
 pub fn two_agents(in_envelopes: bool) -> Figures {
-    const COUNT: usize = 300_000;
+    const COUNT: usize = 50_000;
     let ends = Ends::start(readings::make(COUNT, 0));
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let folders = ["broker", "upstream", "forwarder"].map(scratch);

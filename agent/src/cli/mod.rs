@@ -125,6 +125,7 @@ impl Cli {
         let out = &mut io::BufWriter::new(io::stdout());
         match self.action {
             Action::Run { flow, restart, log_level, log_format } => {
+                footprint::map_code_in_stripes();
                 let config = config()?;
                 let first = check::first_flow(&config, flow, registry)?;
                 let LogSettings { level, format } = config.settings.log;

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Usage: tests/benchmarks/fleet_push.py WEIRGATE [AGENTS]
+"""Usage: tests/bench/fleet_push.py WEIRGATE [AGENTS]
 
 Times five pushes to idle agents on a Mosquitto of its own: from the start of `weirgate fleet push` until the last agent
 logs that the flow is running on trial.
