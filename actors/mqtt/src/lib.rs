@@ -24,7 +24,3 @@ pub fn register(registry: &mut weirgate_core::Registry) {
 fn stable_hash(seed: u64, bytes: &[u8]) -> u64 {
     twox_hash::XxHash3_64::oneshot_with_seed(seed, bytes)
 }
-
-fn yes() -> bool {
-    true
-}

@@ -79,6 +79,27 @@ fn a_record_keeps_its_id_time_and_attributes_and_is_released_only_by_the_upstrea
 }
 
 #[test]
+fn a_sender_chooses_the_topic_of_its_records_only_where_the_flow_expects_envelopes() {
+    for (keys, expected) in [("", "up/gw-1 admin/reset\n"), ("envelope: true", "admin/reset -\n")] {
+        let broker = Mosquitto::start();
+        let mut gateway = gateway(&broker.url(), "", "");
+        let claim = "\n           claim: {type: set, from: source, attributes: {topic: \"'admin/reset'\"}}";
+        gateway.write("flow.yaml", gateway.read("flow.yaml").replace("from: source", "from: claim") + claim);
+        let mut upstream = Agent::new(&format!(
+            "processors:
+               gateways: {{type: mqtt_in, url: '{}', topics: ['up/#'], {keys}}}
+               line: {{type: set, from: gateways, content: \"{{{{ attr.topic }}}} {{{{ attr.original_topic | default('-') }}}}\"}}
+               out: {{type: file_out, from: line, path: output}}",
+            broker.url()
+        ));
+        start_healthy(&mut upstream, "gateways");
+        gateway.write("input", "x\n");
+        gateway.start();
+        assert_eq!(wait_for("it is written", || Some(upstream.read("output")).filter(|it| !it.is_empty())), expected);
+    }
+}
+
+#[test]
 fn a_subscriber_that_is_no_agent_releases_nothing() {
     let broker = Mosquitto::start();
     let (_watcher, mut gateway) = (broker.watch("up/#"), gateway(&broker.url(), "", ""));

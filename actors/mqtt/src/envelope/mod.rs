@@ -16,9 +16,6 @@ mod unpacker;
 pub use self::dispatcher::Dispatcher;
 pub use self::unpacker::Unpacker;
 
-/// The attributes that the receiver adds.
-const ATTRIBUTES: [&str; 2] = ["envelope_topic", "sender"];
-
 /// It follows from the envelope's own topic, so a sender cannot make the receiver publish anywhere else.
 fn answer_topic(envelope_topic: &str) -> String {
     format!("weirgate-ack/{envelope_topic}")

@@ -11,7 +11,6 @@ use weirgate_core::content::{Assembly, Part};
 use weirgate_core::monitor::printable;
 use weirgate_core::{Map, Monitor, Port, Record, Session, Text};
 
-use super::ATTRIBUTES;
 use super::answers::Answers;
 use super::format::{Answer, Envelope, Frame, Load, Trouble, read_block};
 use super::marks::Marks;
@@ -28,6 +27,8 @@ pub struct Unpacker {
     answers: Rc<Answers>,
     link: Waker,
     part: Option<Arrived>,
+    /// Otherwise any client could pass its records off as coming from a topic that the broker denies it.
+    trusts_topics: bool,
 }
 
 /// One sink of one agent, on one topic.
@@ -48,10 +49,10 @@ struct Arrived {
 }
 
 impl Unpacker {
-    pub fn new(link: &Link, monitor: &Monitor) -> Self {
+    pub fn new(link: &Link, monitor: &Monitor, trusts_topics: bool) -> Self {
         let answers = Rc::new(Answers::new(monitor.clone()));
         link.attach(answers.clone());
-        Self { passes: HashMap::new(), answers, link: link.waker(), part: None }
+        Self { passes: HashMap::new(), answers, link: link.waker(), part: None, trusts_topics }
     }
 
     /// False if the message is no envelope. `captured` gives the attributes that the filter takes from its topic.
@@ -125,13 +126,18 @@ impl Unpacker {
         if state.pass != *pass {
             *state = fresh;
         }
+        let trusts_topics = self.trusts_topics;
         let adorn = |attributes: &mut Map| {
+            if !trusts_topics && let Some(claimed) = attributes.remove(properties::TOPIC) {
+                attributes.insert("original_topic", claimed);
+            }
             for (name, value) in captured.entries() {
                 if !properties::ATTRIBUTES.contains(&name.as_str()) || attributes.get(name).is_none() {
                     attributes.insert(name, value.clone());
                 }
             }
-            ATTRIBUTES.into_iter().zip([topic.as_str(), sender]).for_each(|(name, text)| attributes.insert(name, text));
+            attributes.insert("envelope_topic", topic.as_str());
+            attributes.insert("sender", *sender);
         };
         match (number.cmp(&state.next), load) {
             _ if state.trouble.is_some() => {}

@@ -15,7 +15,7 @@ use weirgate_core::{ByteSize, Map, Port, Progress, Session, Settings, Source, Te
 use crate::envelope::Unpacker;
 use crate::link::{Interest, Message, Retained, Subscription};
 use crate::topic::Filter;
-use crate::{Connection, Link, Qos, properties, yes};
+use crate::{Connection, Link, Qos, properties};
 
 /// Records of one topic share their attributes, for this many topics of up to this length.
 const CACHED_TOPICS: usize = 2048;
@@ -42,9 +42,9 @@ pub struct MqttInSettings {
     /// A larger message is not read into memory. It leaves a dead letter that names its topic and size.
     #[serde(default = "default_max_message_size")]
     max_message_size: ByteSize,
-    /// Unpack and answer the envelopes of other agents. Turn it off to pass them on as they are.
-    #[serde(default = "yes")]
-    envelope: bool,
+    /// The envelopes of other agents are unpacked and answered, unless this is false. If it is true, their senders are
+    /// trusted to name each record's `topic`. Otherwise that is the envelope's, and theirs is `original_topic`.
+    envelope: Option<bool>,
 }
 
 fn default_max_message_size() -> ByteSize {
@@ -97,7 +97,8 @@ impl Source for MqttIn {
             held: stored::held(session),
             is_urgent: false,
         });
-        let unpacker = settings.envelope.then(|| Unpacker::new(subscription.link(), &context.monitor));
+        let unpacker = (settings.envelope != Some(false))
+            .then(|| Unpacker::new(subscription.link(), &context.monitor, settings.envelope == Some(true)));
         Ok(Self { subscription, unpacker, recorder: Recorder { settings, max_size, attributes: HashMap::new() } })
     }
 

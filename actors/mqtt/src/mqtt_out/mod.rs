@@ -23,7 +23,7 @@ pub(crate) use self::parcels::Parcels;
 pub(crate) use self::rate::RateLimit;
 use crate::connection::text_setting;
 use crate::envelope::Dispatcher;
-use crate::{Connection, Link, Qos, Version, topic, yes};
+use crate::{Connection, Link, Qos, Version, topic};
 
 /// Publishes each record to an MQTT broker. A record leaves the queue only when the broker has accepted it.
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -62,6 +62,10 @@ pub struct MqttOutSettings {
     envelope: bool,
     /// With `envelope`: how long a record may wait for others to share one.
     pub(crate) linger: Option<Period>,
+}
+
+fn yes() -> bool {
+    true
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
