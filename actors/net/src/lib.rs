@@ -1,9 +1,18 @@
-//! What every network connector shares: TLS from PEM files, credentials and back-off.
+//! What every network connector shares: sockets, TLS from PEM files, credentials and back-off.
 
+pub mod dial;
+mod listen;
+mod task;
 pub mod tls;
+mod trouble;
 
 use std::path::Path;
 use std::time::Duration;
+
+pub use listen::Listen;
+pub use task::Task;
+pub use trouble::Trouble;
+use weirgate_core::Secret;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 
@@ -15,4 +24,12 @@ pub fn backoff(failures: u32, longest: Duration) -> Duration {
 /// Reads a password, key or certificate file, with any byte-order mark that an editor gave it.
 pub fn read_credential(path: &Path) -> anyhow::Result<String> {
     Ok(weirgate_core::settings::SourceFile::read(path)?.text.clone())
+}
+
+/// A secret that is written out, or else kept in a file.
+pub fn read_secret(written: Option<&Secret>, file: Option<&Path>) -> anyhow::Result<Option<String>> {
+    match (written, file) {
+        (None, Some(path)) => Ok(Some(read_credential(path)?.trim_end_matches(['\r', '\n']).to_owned())),
+        (written, _) => Ok(written.map(|secret| secret.expose().to_owned())),
+    }
 }

@@ -90,6 +90,10 @@ pub fn load_server(settings: &ServerTls) -> Result<ServerConfig> {
         .map_err(|error| unusable_pair(&error, cert, key))
 }
 
+pub(crate) fn kept_after(error: &anyhow::Error) -> String {
+    format!("{error:#}; the files as last read are used instead")
+}
+
 fn provider() -> Arc<CryptoProvider> {
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is small and cross-builds simply")]
     Arc::new(crypto::ring::default_provider())

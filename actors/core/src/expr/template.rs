@@ -51,6 +51,8 @@ pub struct Insertion<'a> {
 }
 
 type Vet<'a> = &'a dyn Fn(Insertion) -> Result<(), String>;
+/// Gets the text so far, where its last insertion starts, and [`Insertion::from_content`].
+type Inserted<'a> = &'a dyn Fn(&mut String, usize, bool) -> Result<(), String>;
 
 impl FromStr for Template {
     type Err = String;
@@ -98,7 +100,24 @@ impl Template {
 
     /// Like [`Self::render`], with each insertion shown to `vet`, which may refuse it.
     pub fn render_vetted(&self, record: &Record, out: &mut String, vet: Vet) -> Result<(), String> {
-        let mut renderer = Renderer { frame: Frame::of(record), out, vet, turns: 0 };
+        self.render_with(record, out, &|out, start, from_content| vet(Insertion { text: &out[start..], from_content }))
+    }
+
+    /// Like [`Self::render`], with each insertion written by `escape`.
+    pub fn render_escaped(
+        &self,
+        record: &Record,
+        out: &mut String,
+        escape: fn(Insertion, &mut String),
+    ) -> Result<(), String> {
+        self.render_with(record, out, &|out, start, from_content| {
+            escape(Insertion { text: &out.split_off(start), from_content }, out);
+            Ok(())
+        })
+    }
+
+    fn render_with(&self, record: &Record, out: &mut String, inserted: Inserted) -> Result<(), String> {
+        let mut renderer = Renderer { frame: Frame::of(record), out, inserted, turns: 0 };
         renderer.block(&self.parts).map_err(|problem| format!("in `{}`: {problem}", self.source))
     }
 }
@@ -180,7 +199,7 @@ impl Compiler {
 struct Renderer<'a, 'o> {
     frame: Frame<'a>,
     out: &'o mut String,
-    vet: Vet<'o>,
+    inserted: Inserted<'o>,
     turns: usize,
 }
 
@@ -193,7 +212,7 @@ impl<'a> Renderer<'a, '_> {
                 Part::Insert { term, from_content } => {
                     let (value, start) = (term.eval(&self.frame)?, self.out.len());
                     write_part(&value, self.out)?;
-                    (self.vet)(Insertion { text: &self.out[start..], from_content: *from_content })?;
+                    (self.inserted)(self.out, start, *from_content)?;
                 }
                 Part::If(test, yes, no) => self.block(if test.eval(&self.frame)?.is_true() { yes } else { no })?,
                 Part::Set(slot, term) => {

@@ -12,10 +12,10 @@ use serde::de::DeserializeOwned;
 
 pub use self::finding::{Finding, Findings, Severity, SourceFile, Span, suggest};
 pub use self::scope::{Reach, Scope};
-pub(crate) use self::types::text_schema;
 pub use self::types::{ByteSize, FilePath, Period, Program, Secret, parse_text};
 pub use self::yaml::{Node, Shape, Unset};
 use crate::Text;
+pub(crate) use crate::text_schema;
 
 /// The one port of a router that need not be connected. What leaves by it unconnected is a dead letter.
 pub const UNMATCHED: &str = "unmatched";

@@ -11,6 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::Scope;
 
 /// Implements `Deserialize` through `FromStr`, and a schema of text whose `format` names the type in the reference.
+#[macro_export]
 macro_rules! text_schema {
     ($type:ty, $format:literal, $json_types:tt) => {
         impl<'de> serde::Deserialize<'de> for $type {
@@ -34,7 +35,6 @@ macro_rules! text_schema {
         }
     };
 }
-pub(crate) use text_schema;
 
 /// Reads a setting through its `FromStr`. Unlike `#[serde(try_from)]`, an error points at the value itself.
 pub fn parse_text<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(deserializer: D) -> Result<T, D::Error> {

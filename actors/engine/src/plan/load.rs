@@ -52,6 +52,8 @@ pub fn load_parsed(parsed: Result<Node, Finding>, surroundings: &Surroundings) -
 #[derive(Clone, Default)]
 struct ExtraKeys {
     role: Vec<String>,
+    /// Its own keys. One that is also its role's is read by both.
+    own: Vec<String>,
     /// Empty for a type that has no connection.
     connection: Vec<String>,
 }
@@ -128,7 +130,8 @@ impl Loader<'_> {
         let extra = self.keys.entry(kind.name).or_insert_with(|| extra_keys(kind)).clone();
         let has_connection = extra.connection.is_empty() || self.connect(&mut settings, &extra, connections).is_some();
         let mut own = settings.clone();
-        let options = own.take(|key| extra.role.iter().any(|known| known == key));
+        let options = own.clone().take(|key| extra.role.iter().any(|known| known == key));
+        own.take(|key| extra.role.iter().any(|known| known == key && !extra.own.contains(known)));
         let mut scope = Scope::new(&self.surroundings.device);
         scope.engine_keys = [extra.role, extra.connection, vec!["type".into(), "from".into()]].concat();
         let mut findings = Findings::default();
@@ -206,6 +209,8 @@ fn extra_keys(kind: &Kind) -> ExtraKeys {
         Role::Sink => keys(&schema_of(SinkOptions::json_schema)),
         Role::Source | Role::StatefulTransform => None,
     };
-    let connection = keys(&schema_of(kind.schema)["properties"]["connection"]);
-    ExtraKeys { role: role.unwrap_or_default(), connection: connection.unwrap_or_default() }
+    let schema = schema_of(kind.schema);
+    let [role, own, connection] =
+        [role, keys(&schema), keys(&schema["properties"]["connection"])].map(Option::unwrap_or_default);
+    ExtraKeys { role, own, connection }
 }

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::net::Ipv6Addr;
 use std::num::NonZeroU16;
 use std::str::FromStr;
 use std::time::Duration;
@@ -11,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use weirgate_core::settings::{Objections, Resource, Scope, parse_text};
 use weirgate_core::{Device, FilePath, Period, Secret, Settings};
+use weirgate_net::dial;
 use weirgate_net::tls::Tls;
 
 use crate::{stable_hash, topic};
@@ -176,8 +176,7 @@ pub struct Address {
 
 impl Address {
     pub fn host_and_port(&self) -> String {
-        let Self { host, port, .. } = self;
-        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+        dial::authority(&self.host, self.port)
     }
 }
 
@@ -202,20 +201,8 @@ impl FromStr for Address {
         if rest.contains(['/', '?', '#']) {
             return Err("a broker address ends after its port\ntopics have a key of their own");
         }
-        let (host, port) = match rest.rsplit_once(':').filter(|_| !rest.ends_with(']')) {
-            Some((host, port)) => {
-                (host, port.parse::<NonZeroU16>().or(Err("this is no port\nwrite a number from 1 to 65535"))?.get())
-            }
-            None => (rest, if tls { 8883 } else { 1883 }),
-        };
-        let is_name =
-            |host: &&str| !host.is_empty() && host.chars().all(|it| it.is_ascii_alphanumeric() || "-._".contains(it));
-        let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
-            Some(inner) => inner.parse::<Ipv6Addr>().is_ok().then_some(inner),
-            None => Some(host).filter(is_name),
-        };
-        let host = host.ok_or("this has no valid host\nwrite a name, an IPv4 address, or an IPv6 address in [ ]")?;
-        Ok(Self { tls, host: host.to_lowercase(), port })
+        let (host, port) = dial::host_and_port(rest)?;
+        Ok(Self { tls, host, port: port.unwrap_or(if tls { 8883 } else { 1883 }) })
     }
 }
 

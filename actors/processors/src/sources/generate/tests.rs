@@ -1,6 +1,10 @@
+use std::time::Duration;
+
 use weirgate_core::testing::{Bench, START, check, settings};
+use weirgate_core::{Clock, Timestamp};
 
 use super::*;
+use crate::schedule::Schedule;
 
 type Generating = Bench<GenerateSettings>;
 
@@ -17,7 +21,7 @@ fn running_clock(start: Timestamp) -> Clock {
 
 fn schedule(yaml: &str) -> Schedule {
     let settings = settings::<GenerateSettings>(yaml);
-    settings.schedule(settings.zone().unwrap()).unwrap().unwrap()
+    settings.when().schedule(settings.when().zone().unwrap()).unwrap().unwrap()
 }
 
 #[tokio::test]
@@ -30,7 +34,7 @@ async fn a_count_is_made_in_full_batches_and_resumes_after_a_crash() {
         assert_eq!(progress, expected);
     }
     assert!(made.into_iter().eq((1..=5000).map(|number| number.to_string())));
-    assert_eq!(bench.session.state().get(STATE_KEY).unwrap()[..], [1, 0x88, 0x27, 0]);
+    assert_eq!(bench.session.state().get(STATE_KEY).unwrap()[..], [1, 0x88, 0x27]);
 }
 
 #[tokio::test]
