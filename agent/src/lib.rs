@@ -25,6 +25,8 @@ pub fn registry() -> core::Registry {
     let mut registry = core::Registry::default();
     weirgate_mqtt::register(&mut registry);
     weirgate_processors::register(&mut registry);
+    #[cfg(feature = "field")]
+    weirgate_field::register(&mut registry);
     #[cfg(feature = "http")]
     weirgate_http::register(&mut registry);
     registry

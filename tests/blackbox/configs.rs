@@ -22,7 +22,11 @@ fn every_example_passes_check_without_a_warning() {
     for name in flows {
         let agent = Agent::new(&example(&name));
         agent.write("agent.yaml", example("agent.yaml"));
-        let output = agent.command(&["check", "flow.yaml"]).env("HQ_HOST", "127.0.0.1").output().unwrap();
+        let output = agent
+            .command(&["check", "flow.yaml"])
+            .envs(["HQ_HOST", "AWS_IOT_HOST", "NIFI_HOST", "THING_NAME"].map(|name| (name, "127.0.0.1")))
+            .output()
+            .unwrap();
         let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert!(output.status.success() && !said.contains("warning:"), "{name}: {said}");
     }

@@ -7,9 +7,13 @@ mod demo;
 mod envelopes;
 #[cfg(all(feature = "extensions", feature = "processing"))]
 mod extensions;
+#[cfg(all(feature = "field", feature = "processing"))]
+mod field;
 mod files;
 mod fleet;
 mod generated;
+#[cfg(all(feature = "http", feature = "field", feature = "processing"))]
+mod http;
 mod mqtt;
 mod operating;
 #[cfg(feature = "processing")]

@@ -28,10 +28,18 @@ use crate::{BUFFER_BYTES, header_text};
 const MAX_SKIPPED_BYTES: usize = 64 << 10;
 const EXCERPT_CHARS: usize = 200;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
+/// How nginx, Go and Apache say in a 400 that the client's certificate is missing or bad, or that TLS is.
+const TLS_COMPLAINTS: [&str; 5] = [
+    "No required SSL certificate",
+    "SSL certificate error",
+    "sent to HTTPS port",
+    "request to an HTTPS server",
+    "SSL-enabled server port",
+];
 
 pub struct Client {
     settings: Connection,
-    securer: Option<Securer>,
+    securer: Securer,
     link: Option<Link>,
     monitor: Monitor,
     clock: Clock,
@@ -48,14 +56,14 @@ struct Link {
 pub struct Rejection {
     pub status: StatusCode,
     pub retry_after: Option<Duration>,
+    pub is_about_tls: bool,
     pub reason: String,
 }
 
 impl Client {
-    pub fn new(settings: &Connection, context: &Context) -> Result<Self> {
-        let securer = settings.url.is_secure.then(|| Securer::load(settings.tls.as_ref())).transpose()?;
+    pub fn new(settings: &Connection, context: &Context) -> Self {
         let (monitor, clock) = (context.monitor.clone(), context.clock.clone());
-        Ok(Self { settings: settings.clone(), securer, link: None, monitor, clock })
+        Self { settings: settings.clone(), securer: Securer::default(), link: None, monitor, clock }
     }
 
     /// The error says in full what went wrong, and with whom.
@@ -93,14 +101,16 @@ impl Client {
             Some(location) => format!("it points to {}", header_text(&location).split('?').next().unwrap_or_default()),
             None => String::from_utf8_lossy(&body).split_whitespace().collect::<Vec<_>>().join(" "),
         };
-        if status == StatusCode::UNAUTHORIZED || status == StatusCode::FORBIDDEN {
+        let is_about_tls =
+            status == StatusCode::BAD_REQUEST && TLS_COMPLAINTS.iter().any(|words| detail.contains(words));
+        if is_about_tls || status == StatusCode::UNAUTHORIZED || status == StatusCode::FORBIDDEN {
             // The next connection reads the token and the certificates again.
             self.link = None;
         }
         let excerpt = printable(&detail.chars().take(EXCERPT_CHARS).collect::<String>());
         let reason =
             format!("{} answered {status}{}{excerpt}", self.settings.url, if excerpt.is_empty() { "" } else { ": " });
-        Rejection { status, retry_after, reason }
+        Rejection { status, retry_after, is_about_tls, reason }
     }
 
     fn retry_after(&self, headers: &HeaderMap) -> Option<Duration> {
@@ -176,6 +186,11 @@ impl Client {
 
     async fn connect(&mut self) -> Result<Link> {
         let url = &self.settings.url;
+        if url.is_secure
+            && let Some(warning) = self.securer.refresh(self.settings.tls.as_ref())?
+        {
+            self.monitor.report(warning);
+        }
         let mut headers = HeaderMap::from_iter(self.settings.credentials()?);
         headers.insert(header::HOST, url.authority.parse()?);
         headers.insert(header::USER_AGENT, HeaderValue::from_static(concat!("weirgate/", env!("CARGO_PKG_VERSION"))));
@@ -192,9 +207,8 @@ impl Client {
                 }
             }
         };
-        if let Some(securer) = &mut self.securer {
-            securer.reload().into_iter().for_each(|warning| self.monitor.report(warning));
-            socket = Box::new(securer.secure(socket, &url.host, "server", "http://").await?);
+        if url.is_secure {
+            socket = Box::new(self.securer.secure(socket, &url.host, "server", "http://").await?);
         }
         let (sender, driver) = builder().handshake(TokioIo::new(socket)).await?;
         Ok(Link { sender, headers, _driver: Task::spawn(async { _ = driver.await }) })

@@ -92,7 +92,7 @@ impl Source for HttpPoll {
         let context = session.context();
         Ok(Self {
             ticker: settings.when().ticker()?,
-            client: Client::new(&settings.connection, context)?,
+            client: Client::new(&settings.connection, context),
             unpacker: Unpacker::new(&context.importer, settings.max_body, settings.connection.timeout.0),
             not_before: Instant::now(),
             trouble: Trouble::new(&context.monitor),

@@ -89,7 +89,9 @@ impl Securer {
             return Ok(None);
         }
         match tls::load(&settings) {
-            Ok(config) => self.last_good = Some(Loaded { config, server_name: settings.server_name, files, at: Instant::now() }),
+            Ok(config) => {
+                self.last_good = Some(Loaded { config, server_name: settings.server_name, files, at: Instant::now() })
+            }
             Err(error) if self.last_good.is_none() => return Err(error),
             Err(error) => return Ok(Some(tls::kept_after(&error))),
         }

@@ -2,6 +2,7 @@
 
 mod folder;
 pub mod formats;
+pub mod process;
 pub mod schedule;
 mod sinks;
 mod sources;

@@ -3,6 +3,8 @@
 mod check;
 mod door;
 mod fleet;
+#[cfg(feature = "field")]
+mod modbus;
 mod operate;
 mod provenance;
 mod queue;
@@ -79,6 +81,10 @@ enum Action {
     Operate(operate::Action),
     /// Push flows to many devices, and operate them, through their MQTT broker
     Fleet(Box<fleet::Fleet>),
+    /// Talk to a Modbus unit, with no flow
+    #[cfg(feature = "field")]
+    #[command(subcommand)]
+    Modbus(modbus::Action),
     /// Describe the settings of every processor type, or of one
     Reference {
         #[arg(value_name = "TYPE")]
@@ -144,6 +150,8 @@ impl Cli {
                 Door::with(&config()?, async |door| action.run(door, self.json, out).await).await?
             }
             Action::Fleet(fleet) => fleet.run(self.json, out).await?,
+            #[cfg(feature = "field")]
+            Action::Modbus(action) => action.run(self.json, out).await?,
             Action::Reference { kind } => {
                 write!(out, "{}", reference::markdown(registry, kind.as_deref()).map_err(wrong_call)?)?
             }

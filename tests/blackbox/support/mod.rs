@@ -7,6 +7,7 @@ mod packets;
 mod peer;
 mod programs;
 mod proxy;
+mod server;
 
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,7 @@ pub use self::packets::{NoPacket, Packet, Packets, Publish, message, retained, t
 pub use self::peer::Peer;
 pub use self::programs::program;
 pub use self::proxy::Proxy;
+pub use self::server::{Server, wait_for_port};
 
 /// Generous, because tests share a machine. No test asserts on speed.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -48,4 +50,14 @@ pub fn free_port() -> u16 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let next = || 10_000 + ((std::process::id() % 50 * 400 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 22_000) as u16;
     wait_for("a port is free", || Some(next()).filter(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()))
+}
+
+/// A flow from configs/, with each of these texts replaced.
+#[track_caller]
+pub fn recipe(name: &str, changes: &[(&str, &str)]) -> String {
+    let flow = std::fs::read_to_string(format!("{}/configs/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    changes.iter().fold(flow, |flow, (old, new)| {
+        assert!(flow.contains(old), "{name} has no `{old}`");
+        flow.replace(old, new)
+    })
 }

@@ -137,7 +137,7 @@ impl Sink for HttpOut {
     type Settings = HttpOutSettings;
 
     fn open(settings: Arc<HttpOutSettings>, context: &Context) -> Result<Self> {
-        let (client, monitor) = (Client::new(&settings.connection, context)?, context.monitor.clone());
+        let (client, monitor) = (Client::new(&settings.connection, context), context.monitor.clone());
         Ok(Self { settings, client, failures: 0, not_before: None, trouble: Trouble::new(&monitor), monitor })
     }
 
@@ -203,7 +203,7 @@ impl HttpOut {
             Outcome::Delivered
         } else {
             let rejection = self.client.rejection(response).await;
-            if !self.settings.blames_record(rejection.status) {
+            if rejection.is_about_tls || !self.settings.blames_record(rejection.status) {
                 return Err(Setback(rejection.reason, rejection.retry_after));
             }
             Outcome::Failed(rejection.reason)

@@ -27,7 +27,9 @@ impl Dialer {
 
     async fn open(&mut self, link: &Shared, address: &Address) -> Result<Box<dyn Socket>> {
         // A bad file should be reported even while the network is down.
-        if address.tls && let Some(warning) = self.securer.refresh(link.settings.tls.as_ref())? {
+        if address.tls
+            && let Some(warning) = self.securer.refresh(link.settings.tls.as_ref())?
+        {
             link.client.borrow().report(&warning);
         }
         let socket = connect(&address.host, address.port).await?;

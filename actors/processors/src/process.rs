@@ -1,0 +1,104 @@
+//! A running program. Dropping it ends the program, and all that it started.
+
+use std::cell::RefCell;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::rc::Rc;
+use std::time::Duration;
+
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_process_group, set_parent_process_death_signal, waitid,
+};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::unix::pipe::{Receiver, Sender};
+use tokio::task::JoinHandle;
+use tracing::Instrument;
+
+const MAX_LOG_LINE: u64 = 1000;
+/// How long a program has to end by itself once its pipes are closed.
+const GRACE: Duration = Duration::from_millis(500);
+
+pub struct Process {
+    child: Option<Child>,
+    last_log: Rc<RefCell<String>>,
+    logger: JoinHandle<()>,
+}
+
+impl Process {
+    /// Gives its standard input and output too. Its standard error goes to the log.
+    pub fn start(program: &Path, arguments: &[String]) -> io::Result<(Self, Sender, Receiver)> {
+        let mut command = Command::new(program);
+        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        command.env_remove("NOTIFY_SOCKET");
+        // SAFETY: it makes one system call, and allocates nothing.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        let mut child = command.spawn()?;
+        let piped = "all three are piped";
+        let input = Sender::from_owned_fd(child.stdin.take().expect(piped).into())?;
+        let output = Receiver::from_owned_fd(child.stdout.take().expect(piped).into())?;
+        let (errors, last_log) = (Receiver::from_owned_fd(child.stderr.take().expect(piped).into())?, Rc::default());
+        let logger = tokio::task::spawn_local(log(errors, Rc::clone(&last_log)).in_current_span());
+        Ok((Self { child: Some(child), last_log, logger }, input, output))
+    }
+
+    /// How it ended, once its output has. Only status 0 is no error.
+    pub async fn ending(&mut self) -> Result<(), String> {
+        _ = tokio::time::timeout(GRACE, &mut self.logger).await;
+        let mut status = None;
+        for _ in 0..200 {
+            status = self.child.as_ref().and_then(exit_of);
+            if status.is_some() {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        let how = match status.map(|status| (status.exit_status(), status.terminating_signal())) {
+            Some((Some(0), _)) => return Ok(()),
+            Some((Some(code), _)) => format!("it exited with status {code}"),
+            Some((_, Some(signal))) => format!("it was killed by signal {signal}"),
+            _ => "it closed its output".into(),
+        };
+        let said = self.last_log.borrow();
+        Err(if said.is_empty() { how } else { format!("{how} after saying: {said}") })
+    }
+
+    /// For a program that cannot be trusted to end when asked.
+    pub fn kill(&self) {
+        self.child.iter().for_each(|child| _ = kill_process_group(Pid::from_child(child), Signal::KILL));
+    }
+}
+
+/// It leaves the process unreaped, so that its id cannot be another's when the group is killed.
+fn exit_of(child: &Child) -> Option<WaitIdStatus> {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    waitid(WaitId::Pid(Pid::from_child(child)), options).ok()?
+}
+
+async fn log(errors: Receiver, last: Rc<RefCell<String>>) {
+    let (mut errors, mut line) = (BufReader::new(errors), Vec::new());
+    while (&mut errors).take(MAX_LOG_LINE).read_until(b'\n', &mut line).await.is_ok_and(|length| length > 0) {
+        if !line.trim_ascii().is_empty() {
+            last.replace(String::from_utf8_lossy(line.trim_ascii()).into_owned());
+            tracing::warn!("{}", last.borrow());
+        }
+        line.clear();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.logger.abort();
+        let Some(mut child) = self.child.take() else { return };
+        let end = move || {
+            let began = std::time::Instant::now();
+            while exit_of(&child).is_none() && began.elapsed() < GRACE {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+            _ = child.wait();
+        };
+        _ = std::thread::Builder::new().spawn(end);
+    }
+}
