@@ -59,6 +59,7 @@ processors:
     connection: inverters
     unit: attr.unit
     max_age: 2m                     # a limit for a dark inverter is dropped after this, with no result
+    when_full: drop_oldest
     write_multiple: true
     fields:
       limit:  { address: 40232, scale_from: 40250, min: 0, max: 100 }

@@ -122,7 +122,7 @@ impl Units {
         let log = self.folder.path().join("log");
         _ = std::fs::remove_file(&log);
         let server = self.server.insert(Server::start(python.args([self.mode, &port, &layout.to_string()]), &log));
-        wait_until("pymodbus is ready", || server.log().contains("ready"));
+        wait_until("pymodbus is ready", || server.log().lines().any(|line| line == "serving"));
     }
 
     /// As `weirgate modbus read` takes it.

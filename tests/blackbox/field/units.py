@@ -4,7 +4,7 @@ Usage: units.py tcp|rtu+tcp|rtu PORT MAP
 
 MAP is JSON: {"1": {"holding": {"100": [17254, 0]}, "late": 100}}. An address that is not in it gives exception 2,
 and a unit that is not in it stays silent. The second read at `late` is answered after a second and a half.
-It prints `ready`, and a line for each read and write.
+It prints `serving`, and a line for each read and write.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ async def serve(mode: str, port: str, layouts: dict[str, Any]) -> None:
         framer = Framer.SOCKET if mode == "tcp" else Framer.RTU
         server = ModbusTcpServer(context, framer=framer, address=("127.0.0.1", int(port)), ignore_missing_slaves=True)
     assert await server.listen()
-    print("ready", flush=True)
+    print("serving", flush=True)
     await server.serving
 
 

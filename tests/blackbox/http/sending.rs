@@ -42,7 +42,8 @@ fn nginx_takes_records_from_a_client_with_a_certificate() {
     assert!(!agent.run_job().log().contains("WARN"));
     assert_eq!([nginx.file("in/a b"), nginx.file("in/é?")], ["a b".as_bytes(), "é?".as_bytes()]);
 
-    let mut stranger = sending("a\n", &nginx.url, &tls(&Authority::new(), false));
+    let other = Authority::new();
+    let mut stranger = sending("a\n", &nginx.url, &tls(&other, false));
     stranger.start();
     wait_until("it is explained", || {
         stranger.log().contains("the server's certificate is not from a trusted authority")

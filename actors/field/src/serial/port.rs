@@ -114,7 +114,9 @@ fn open(settings: &Connection, path: &str) -> Result<AsyncFd<SerialPort>> {
         port.set_rs4xx_mode(serial2::rs4xx::Rs485Config::new()).context("its driver has no RS-485 mode")?;
     }
     port.discard_input_buffer()?;
-    Ok(AsyncFd::with_interest(port, Interest::READABLE | Interest::WRITABLE | Interest::ERROR)?)
+    let interest = Interest::READABLE | Interest::WRITABLE | Interest::ERROR;
+    // SAFETY: the port owns its descriptor, and neither closes nor changes it before it is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(port, interest) }.map_err(io::Error::from)?)
 }
 
 /// Reads and writes an open port. An error closes it for all its users, and so does the end of its input.
