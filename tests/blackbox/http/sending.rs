@@ -134,7 +134,7 @@ fn a_refused_batch_is_halved_until_only_the_guilty_record_is_a_dead_letter() {
 #[test]
 fn batches_keep_to_their_limits_and_to_one_target_each() {
     let server = Mock::start(|_, _| "200 OK");
-    sending("a1\na2\na3\nb4\nb5555555\n", &server.url, "format: lines, batch_records: 2, path: '{{ this[0] }}'")
+    sending("a1\na2\na3\nb4\nb5555555\n", &server.url, "format: lines, batch_records: 2, path: '{{ this[:1] }}'")
         .run_job();
     sending("c1\nc2\nc3\n", &server.url, "format: lines, batch_size: 8").run_job();
     let sent: Vec<_> = server.accepted().iter().map(|it| format!("{} {}", it.line, it.text())).collect();
