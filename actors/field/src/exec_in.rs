@@ -153,7 +153,8 @@ async fn run(settings: Arc<ExecInSettings>, feeder: Arc<Feeder>) -> Result<(), S
         let (mut process, _, output) =
             Process::start(program, args).map_err(|error| format!("it cannot start: {error}"))?;
         feeder.pump(output, &mut framer, &Map::default()).await.map_err(|error| error.to_string())?;
-        process.ending().await
+        let (how, is_success) = process.ending().await;
+        if is_success { Ok(()) } else { Err(how) }
     };
     let ending = match settings.timeout.or(settings.when().is_set().then_some(DEFAULT_TIMEOUT)) {
         Some(limit) => {

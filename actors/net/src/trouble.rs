@@ -17,7 +17,7 @@ impl Trouble {
         }
         match &trouble {
             Some(trouble) => self.monitor.report(trouble),
-            None => tracing::info!(parent: self.monitor.span(), "working again"),
+            None => tracing::info!(parent: self.monitor.span(), "the problem is over"),
         }
         self.monitor.set_problem(trouble.clone());
         self.current = trouble;

@@ -43,11 +43,11 @@ impl Process {
         Ok((Self { child: Some(child), last_log, logger }, input, output))
     }
 
-    /// How it ended, once its output has. Only status 0 is no error.
-    pub async fn ending(&mut self) -> Result<(), String> {
+    /// How it ended, once its output has. The flag is true for status 0.
+    pub async fn ending(&mut self) -> (String, bool) {
         _ = tokio::time::timeout(GRACE, &mut self.logger).await;
         let mut status = None;
-        for _ in 0..200 {
+        for _ in 0..100 {
             status = self.child.as_ref().and_then(exit_of);
             if status.is_some() {
                 break;
@@ -55,13 +55,13 @@ impl Process {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
         let how = match status.map(|status| (status.exit_status(), status.terminating_signal())) {
-            Some((Some(0), _)) => return Ok(()),
             Some((Some(code), _)) => format!("it exited with status {code}"),
             Some((_, Some(signal))) => format!("it was killed by signal {signal}"),
             _ => "it closed its output".into(),
         };
         let said = self.last_log.borrow();
-        Err(if said.is_empty() { how } else { format!("{how} after saying: {said}") })
+        let is_success = status.and_then(|status| status.exit_status()) == Some(0);
+        (if said.is_empty() { how } else { format!("{how} after saying: {said}") }, is_success)
     }
 
     /// For a program that cannot be trusted to end when asked.

@@ -78,3 +78,17 @@ fn last_nights_setpoint_is_not_written_at_dawn() {
     assert!(units.seen("write").iter().all(|write| write == "1 f6 10 [2]"));
     assert!(refusal(&writing(&units, "fields: { v: { address: 10 } }")).contains("`max_age` is missing"));
 }
+
+#[test]
+fn a_record_for_a_sleeping_unit_fails_before_it_would_block_the_queue() {
+    let units = Units::start("tcp", &json!({ "1": unit() }));
+    let mut agent = writing(&units, "max_age: 1h, timeout: 500ms, unit: this.unit, fields: { v: { address: 10 } }");
+    let awake: String = (1..=5000).map(|value| format!("{{\"unit\":1,\"v\":{value}}}\n")).collect();
+    agent.write("setpoints", format!("{{\"unit\":2,\"v\":1}}\n{awake}"));
+    assert_eq!(printed(agent.start(), 5000), Vec::from_iter(awake.lines()));
+    let dead = agent.stop().dead_letters();
+    assert!(
+        dead.len() == 1 && dead[0].to_string().contains("unit 2: no answer in 500ms, and 4000 records"),
+        "{dead:?}"
+    );
+}
