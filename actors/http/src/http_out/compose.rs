@@ -70,7 +70,7 @@ impl Format {
     fn append(self, record: &Record, body: &mut Vec<u8>) -> Result<(), String> {
         let mut bytes = record.content.to_bytes(MAX_ITEM_BYTES).map_err(unreadable)?;
         if self == Self::JsonArray && !matches!(record.content, Content::Value(_)) {
-            bytes = weirgate_processors::formats::parts::without_mark(bytes);
+            bytes = weirgate_processors::formats::charset::decode(bytes, None);
             json::parse(&bytes).map_err(|mistake| format!("only JSON can go into a JSON list: {mistake}"))?;
         }
         self.write_head(record, bytes.len() as u64, body);
