@@ -88,6 +88,8 @@ pub async fn run(config: Rc<Config>, registry: Rc<Registry>, first: FirstFlow, r
     let agent = Agent::open(&config, registry, path).await?;
     let (commands, flows) = (agent.commands.clone(), agent.flows.clone());
     let turn = commands.turn().await;
+    #[cfg(feature = "web")]
+    let _web = crate::web::serve_agent(&config, &commands)?;
     let flow = checked.or_else(|| Some(flows.membership.as_ref()?.flow_at_start(&flows))).unwrap_or_else(Flow::none);
     let plan = &flow.plan;
     if restart {
@@ -149,7 +151,7 @@ async fn reload_at_each(mut hangup: Signal, commands: &Rc<Commands>) {
         let commands = commands.clone();
         // As a task, so that a stop cannot leave a change half made.
         if let Ok(Err(error)) =
-            actix::spawn(async move { commands.execute(Command::Reload { local: false }).await }).await
+            actix::spawn(async move { commands.execute("SIGHUP", Command::Reload { local: false }).await }).await
         {
             tracing::error!("cannot reload: {error:#}");
         }

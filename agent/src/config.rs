@@ -42,6 +42,8 @@ pub struct AgentSettings {
     pub log: LogSettings,
     pub fleet: Option<FleetSettings>,
     pub allow: Allow,
+    #[cfg(feature = "web")]
+    pub web: crate::web::WebSettings,
     /// Named connections, which a flow uses like those in its own file.
     #[serde(rename = "connections")]
     _connections: IndexMap<String, Value>,
@@ -56,6 +58,8 @@ impl Settings for AgentSettings {
                 "use up to 64 letters, digits, `.`, `_` and `-`",
             );
         }
+        #[cfg(feature = "web")]
+        self.web.check(objections);
         let storage = StorageSettings { provenance: self.provenance.clone(), ..self.storage.clone() };
         if let Err(error) = Quota::new(&storage, self.data_dir.as_deref().or(Some(Path::new(".")))) {
             objections.error("storage.max_size", error.to_string(), "write sizes with a unit, as in 512 MiB");

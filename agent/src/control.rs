@@ -15,7 +15,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinHandle;
 
-use crate::commands::{Answer, Command, Commands};
+use crate::commands::{Answer, Command, Commands, local_user};
 
 const FILE_NAME: &str = "control.sock";
 const MAX_COMMAND_BYTES: u64 = 8 << 20;
@@ -62,13 +62,14 @@ impl Drop for Server {
 }
 
 async fn serve(client: UnixStream, commands: Rc<Commands>) -> Result<()> {
-    ensure!([0, rustix::process::geteuid().as_raw()].contains(&client.peer_cred()?.uid()));
-    let mut client = BufReader::new(client);
+    let uid = client.peer_cred()?.uid();
+    ensure!([0, rustix::process::geteuid().as_raw()].contains(&uid));
+    let (mut client, who) = (BufReader::new(client), local_user(uid));
     loop {
         let mut line = Vec::new();
         (&mut client).take(MAX_COMMAND_BYTES).read_until(b'\n', &mut line).await?;
         ensure!(line.ends_with(b"\n"));
-        let outcome = async { commands.execute(Command::read(&line)?).await };
+        let outcome = async { commands.execute(&who, Command::read(&line)?).await };
         send(client.get_mut(), &Answer::from(outcome.await)).await?;
     }
 }

@@ -16,6 +16,8 @@ mod identity;
 mod logging;
 mod reference;
 mod systemd;
+#[cfg(feature = "web")]
+mod web;
 
 pub use cli::{command_line, main};
 pub use weirgate_core as core;

@@ -25,3 +25,6 @@ mod support;
 mod systemd;
 mod transforms;
 mod values;
+mod views;
+#[cfg(feature = "web")]
+mod web;

@@ -152,3 +152,28 @@ fn with_provenance_off_records_flow_and_no_event_is_kept() {
     agent.stop().write("agent.yaml", "provenance: on");
     assert!(search(&agent, &[]).is_empty());
 }
+
+#[test]
+fn while_searches_run_the_flow_goes_on_and_the_log_stays_within_its_limit() {
+    const ROUNDS: usize = 12;
+    const LINES: usize = 2500;
+    /// An eighth of the default reserve, twice.
+    const LOG_LIMIT: u64 = 4 << 20;
+    let flow = "processors:
+  lines: { type: file_in, paths: [in.txt] }
+  copy: { type: file_out, from: lines, path: out.txt }";
+    let (agent, mut largest_log) = (fed(flow, ""), 0);
+    let line = |_| std::iter::repeat_with(fastrand::alphanumeric).take(150).chain(['\n']).collect::<String>();
+    for round in 1..=ROUNDS {
+        let mut command = agent.command(&["provenance", "search", "--when", "'no such text' in this"]);
+        let mut searches = [(); 3].map(|()| command.stdout(std::process::Stdio::null()).spawn().unwrap());
+        (0..5).for_each(|_| agent.append("in.txt", (0..LINES / 5).map(line).collect::<String>().repeat(3)));
+        wait_until("it is delivered", || {
+            largest_log = largest_log.max(agent.path("data/queues.db-wal").metadata().map_or(0, |log| log.len()));
+            agent.path("out.txt").metadata().is_ok_and(|out| out.len() == (round * LINES * 3 * 151) as u64)
+        });
+        assert!(searches.iter_mut().all(|search| search.wait().unwrap().success()));
+    }
+    let stored = agent.status()["storage"]["used_bytes"].as_u64().unwrap();
+    assert!(largest_log <= LOG_LIMIT && stored > 2 * LOG_LIMIT, "{largest_log} of {stored}");
+}

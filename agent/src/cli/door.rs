@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use weirgate_core::Clock;
 use weirgate_store::{DataFolder, InUse, Store};
 
-use crate::commands::{Command, Commands, WrongCall};
+use crate::commands::{Command, Commands, WrongCall, local_user};
 use crate::config::Config;
 use crate::control::Client;
 use crate::fleet::operator::Remote;
@@ -21,7 +21,8 @@ const PATIENCE: Duration = Duration::from_secs(15);
 
 pub enum Door {
     Running(Client),
-    Stopped(Box<Commands>, Store, DataFolder),
+    /// With the user who called, since the process takes on the folder's owner.
+    Stopped(Box<Commands>, String, Store, DataFolder),
     /// The device with this id, through its fleet's broker.
     Remote(Box<Remote>, String),
 }
@@ -30,7 +31,7 @@ impl Door {
     pub async fn with<T>(config: &Config, work: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let mut door = Self::open(config).await?;
         let done = work(&mut door).await;
-        if let Self::Stopped(_, store, _folder) = door {
+        if let Self::Stopped(_, _, store, _folder) = door {
             store.close().await?;
         }
         done
@@ -39,7 +40,7 @@ impl Door {
     pub async fn call<T: DeserializeOwned>(&mut self, command: Command) -> Result<T> {
         let answer = match self {
             Self::Running(client) => client.call(&command).await?,
-            Self::Stopped(commands, ..) => commands.execute(command).await?,
+            Self::Stopped(commands, who, ..) => commands.execute(who, command).await?,
             Self::Remote(remote, device) => remote.call(device, &command).await?,
         };
         serde_json::from_str(answer.get()).context("cannot read the agent's answer; is it another version?")
@@ -68,10 +69,11 @@ impl Door {
                 locked => {
                     let folder = locked?;
                     ensure!(folder.holds_queues(), WrongCall(nothing));
+                    let who = local_user(rustix::process::geteuid().as_raw());
                     become_owner(path)?;
                     logging::start(LogSettings { level: Level::Warn, ..LogSettings::default() });
                     let store = Store::open(Some(path), &config.settings.storage, Clock::system()).await?;
-                    return Ok(Self::Stopped(Box::new(Commands::new(config, store.clone(), None)), store, folder));
+                    return Ok(Self::Stopped(Box::new(Commands::new(config, store.clone(), None)), who, store, folder));
                 }
             }
         }

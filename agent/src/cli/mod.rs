@@ -1,5 +1,6 @@
 //! The command line. Exit status 0 is success, 1 a failed run, and 2 a wrong call or file.
 
+mod audit;
 mod check;
 mod door;
 mod fleet;
@@ -12,6 +13,7 @@ mod status;
 mod table;
 #[cfg(feature = "processing")]
 mod test;
+mod top;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -26,6 +28,7 @@ use weirgate_core::settings::Findings;
 use self::door::Door;
 use crate::commands::WrongCall;
 use crate::config::Config;
+use crate::flows::Graph;
 use crate::logging::{self, Format, Level, LogSettings};
 use crate::{agent, footprint, reference};
 
@@ -74,9 +77,20 @@ enum Action {
         #[arg(value_name = "FLOW")]
         flows: Vec<PathBuf>,
     },
+    /// Draw a flow, as text for Mermaid or Graphviz
+    Graph {
+        /// [default: flow in agent.yaml, or flow.yaml]
+        flow: Option<PathBuf>,
+        #[arg(long, default_value = "mermaid", value_parser = ["mermaid", "dot"])]
+        format: String,
+    },
     /// Watch simulated sensors get through an outage of their uplink; it needs nothing else
     #[cfg(feature = "demo")]
-    Demo,
+    Demo {
+        /// Go on afterwards, with the console open, until Ctrl-C
+        #[arg(long)]
+        stay: bool,
+    },
     #[command(flatten)]
     Operate(operate::Action),
     /// Push flows to many devices, and operate them, through their MQTT broker
@@ -144,8 +158,16 @@ impl Cli {
             }
             #[cfg(feature = "processing")]
             Action::Test { flows } => test::run(flows, &config, registry, self.json, out).await?,
+            Action::Graph { flow, format } => {
+                let graph = Graph::of(&check::load(&config()?, flow.as_deref(), registry)?.plan);
+                match format.as_str() {
+                    _ if self.json => print_json(out, &graph)?,
+                    "dot" => write!(out, "{}", graph.dot())?,
+                    _ => write!(out, "{}", graph.mermaid())?,
+                }
+            }
             #[cfg(feature = "demo")]
-            Action::Demo => crate::demo::run().await?,
+            Action::Demo { stay } => crate::demo::run(stay).await?,
             Action::Operate(action) => {
                 Door::with(&config()?, async |door| action.run(door, self.json, out).await).await?
             }

@@ -10,7 +10,7 @@ use weirgate_core::monitor::printable;
 use weirgate_core::settings::SourceFile;
 
 use super::door::Door;
-use super::{counted, print_json, provenance, queue, status, wrong_call};
+use super::{audit, counted, print_json, provenance, queue, status, top, wrong_call};
 use crate::commands::{Applied, Checked, Command, FlowText, Tapped, TappedRecord, WrongCall};
 use crate::flows::DryRun;
 use crate::logging::Level;
@@ -19,6 +19,8 @@ use crate::logging::Level;
 pub enum Action {
     /// Show each processor's rates, queue and errors, on a running or a stopped agent
     Status,
+    /// Watch rates, queues and errors live in the terminal
+    Top,
     /// Look into queues and dead letters, and retry or purge their records
     #[command(subcommand)]
     Queue(queue::Action),
@@ -46,6 +48,12 @@ pub enum Action {
         #[arg(short = 'n', long)]
         limit: Option<usize>,
     },
+    /// Show who changed what, newest first
+    Audit {
+        /// How many changes at most
+        #[arg(short = 'n', long, default_value_t = 20)]
+        limit: usize,
+    },
     /// Change how much the running agent logs
     LogLevel { level: Level },
 }
@@ -64,12 +72,14 @@ impl Action {
     pub async fn run(self, door: &mut Door, json: bool, out: &mut impl Write) -> Result<()> {
         let read = |path: PathBuf| SourceFile::read(&path).map(|file| file.text.clone()).map_err(wrong_call);
         match self {
-            Self::Status => status::show(door, json, out).await,
+            Self::Top if !json => top::run(door, out).await,
+            Self::Status | Self::Top => status::show(door, json, out).await,
+            Self::Audit { limit } => audit::show(door, limit, json, out).await,
             Self::Queue(action) => action.run(door, json, out).await,
             Self::Provenance(action) => action.run(door, json, out).await,
             Self::Reload { local } => apply(door, Command::Reload { local }, json, out).await,
             Self::Flow(FlowAction::Apply { flow }) => {
-                apply(door, Command::FlowApply { text: read(flow)? }, json, out).await
+                apply(door, Command::FlowApply { text: read(flow)?, confined: false }, json, out).await
             }
             Self::Flow(FlowAction::Try { flow }) => try_flow(door, read(flow)?, json, out).await,
             Self::Flow(FlowAction::Show) => {
@@ -99,7 +109,7 @@ async fn apply(door: &mut Door, command: Command, json: bool, out: &mut impl Wri
 }
 
 async fn try_flow(door: &mut Door, text: String, json: bool, out: &mut impl Write) -> Result<()> {
-    let checked: Checked = door.call(Command::FlowCheck { text }).await?;
+    let checked: Checked = door.call(Command::FlowCheck { text, confined: false }).await?;
     if json {
         print_json(out, &checked)?;
     } else {

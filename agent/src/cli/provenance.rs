@@ -159,14 +159,14 @@ fn print_lineage(records: &[Relative], out: &mut impl Write) -> Result<()> {
         let children: Vec<_> = records.iter().filter(|child| is_child(child, record)).collect();
         let unshown = |all: u64, shown: usize| Some(all.saturating_sub(shown as u64)).filter(|more| *more > 0);
         let others = unshown(record.parent_count, parents(record).count());
-        let notes = (others.map(|more| format!("made from {} more", counted(more, "record"))).into_iter())
+        let notes = (others.map(|more| format!("made from {}", counted(more, "more record"))).into_iter())
             .chain(record.events.is_empty().then(|| "its own events are no longer retained".into()))
             .chain(record.events.iter().map(describe))
             .chain(record.waiting_in.iter().map(|queue| format!("waiting in {}", printable(queue))))
             .chain(record.preview.iter().map(|content| format!("content: {}", cut(content))))
             .chain(
                 unshown(record.child_count, children.len())
-                    .map(|more| format!("{} more made from it", counted(more, "record"))),
+                    .map(|more| format!("{} made from it", counted(more, "more record"))),
             );
         for note in notes {
             writeln!(out, "{indent}{} {note}", if children.is_empty() { " " } else { "│" })?;

@@ -56,8 +56,11 @@ pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<(
     notes.iter().try_for_each(|note| Ok(writeln!(out, "{}", printable(note))?))
 }
 
+pub fn rate(rate: f64) -> String {
+    if rate < 100.0 { format!("{rate:.1}") } else { grouped(rate as u64) }
+}
+
 fn processor_row(ProcessorStatus { name, kind, figures, .. }: &ProcessorStatus) -> Vec<String> {
-    let rate = |rate: f64| if rate < 100.0 { format!("{rate:.1}") } else { grouped(rate as u64) };
     let totals = [figures.totals.records_in, figures.totals.records_out, figures.totals.dropped, figures.totals.failed];
     let rates = [figures.in_per_second, figures.out_per_second].map(rate);
     let waits = [figures.input_wait_seconds, figures.output_wait_seconds].map(duration);
@@ -99,7 +102,7 @@ pub fn fleet_notes(Standing { version, rejected, stuck, refused, .. }: &Standing
 }
 
 /// What an operator should know, the most pressing first.
-fn notes(status: &Status) -> Vec<String> {
+pub fn notes(status: &Status) -> Vec<String> {
     let mut notes: Vec<_> = status.storage.problem.iter().map(|problem| format!("storage: {problem}")).collect();
     notes.extend(status.storage.damage.iter().map(|damage| format!("storage: {damage}")));
     if let Some(fleet) = &status.fleet {

@@ -45,13 +45,16 @@ impl Commands {
         Ok(FlowText { text: hide_secrets(&flow.file), origin: flow.origin, version: flow.plan.version })
     }
 
-    fn check_text(&self, text: &str) -> Result<Flow> {
+    fn check_text(&self, text: &str, is_confined: bool) -> Result<Flow> {
         let flows = self.flows()?;
+        if is_confined {
+            return flows.check_confined(text);
+        }
         flows.check_local(restore_secrets(text, &SourceFile::new(&flows.path, &flows.running().file.text))?)
     }
 
-    pub(super) async fn check_flow(&self, text: &str) -> Result<Checked> {
-        self.try_flow(self.check_text(text)).await
+    pub(super) async fn check_flow(&self, text: &str, is_confined: bool) -> Result<Checked> {
+        self.try_flow(self.check_text(text, is_confined)).await
     }
 
     pub async fn try_flow(&self, loaded: Result<Flow>) -> Result<Checked> {
@@ -69,10 +72,10 @@ impl Commands {
         }
     }
 
-    pub(super) async fn apply_flow(&self, text: &str) -> Result<Applied> {
+    pub(super) async fn apply_flow(&self, text: &str, is_confined: bool) -> Result<Applied> {
         let flows = self.flows()?;
         self.keep_pushed_flow()?;
-        let flow = self.admit(self.check_text(text))?;
+        let flow = self.admit(self.check_text(text, is_confined))?;
         // Through any link, and as private as it was.
         let path = flows.path.canonicalize().unwrap_or_else(|_| flows.path.clone());
         let permissions = path.metadata().map(|file| file.permissions());

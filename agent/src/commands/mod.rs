@@ -1,5 +1,6 @@
 //! Every operation on an agent is one typed command. Each way in, such as the control socket, is a thin door to these.
 
+mod audit;
 mod flow;
 mod provenance;
 mod queue;
@@ -19,13 +20,15 @@ use weirgate_core::monitor::printable;
 use weirgate_engine::Engine;
 use weirgate_store::Store;
 
+use self::audit::Audit;
+pub use self::audit::{Change, local_user};
 pub use self::flow::{Applied, Checked, FlowText};
 pub use self::provenance::{Filter, Found, Lineage, Relative, Replayed, Shown};
 pub use self::queue::{Moved, QueuedRecord, Records, Selection};
 pub use self::status::{QueueStatus, Status};
 pub use self::tap::{Tapped, TappedRecord};
 use crate::config::Config;
-use crate::flows::Flows;
+use crate::flows::{Flows, Graph};
 use crate::logging::{self, Level};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,13 +68,20 @@ pub enum Command {
     },
     /// Answers with [`FlowText`].
     FlowGet,
+    /// Answers with [`Graph`].
+    FlowGraph,
     /// Checks a flow and runs it on recent input, changing nothing. Answers with [`Checked`].
     FlowCheck {
         text: String,
+        /// What it changes is held to `allow` in agent.yaml.
+        #[serde(default)]
+        confined: bool,
     },
     /// Writes the flow file and runs it. Answers with [`Applied`].
     FlowApply {
         text: String,
+        #[serde(default)]
+        confined: bool,
     },
     /// Answers with the names of the processors that are held back.
     ProcessorStop {
@@ -105,6 +115,10 @@ pub enum Command {
         to: Option<Text>,
         dry_run: bool,
     },
+    /// Answers with the latest of [`Change`], newest first.
+    Audit {
+        limit: usize,
+    },
 }
 
 impl Command {
@@ -119,6 +133,8 @@ impl Command {
                 | Self::QueueRead { .. }
                 | Self::QueueContent { .. }
                 | Self::FlowGet
+                | Self::FlowGraph
+                | Self::Audit { .. }
                 | Self::FlowCheck { .. }
                 | Self::Tap { .. }
                 | Self::ProvenanceSearch { .. }
@@ -179,6 +195,7 @@ impl Answer {
 }
 
 pub struct Commands {
+    pub audit: Audit,
     store: Store,
     /// `None` when the commands work on a stopped agent's data folder.
     engine: Option<Engine>,
@@ -197,6 +214,7 @@ impl Commands {
         let (engine, taps) = (flows.as_ref().map(|flows| flows.engine.clone()), Rc::default());
         let (id, store_folder) = (config.device().id.clone(), config.store_folder().map(Into::into));
         Self {
+            audit: Audit::new(config.store_folder()),
             store,
             engine,
             flows,
@@ -214,13 +232,17 @@ impl Commands {
         self.changing.lock().await
     }
 
-    pub async fn execute(&self, command: Command) -> Result<Box<RawValue>> {
+    /// `who` goes into the audit log.
+    pub async fn execute(&self, who: &str, command: Command) -> Result<Box<RawValue>> {
         let _turn = if command.changes_something() { Some(self.turn().await) } else { None };
         let began = Instant::now();
         let answer = self.answer(&command).await;
-        if command.changes_something() && self.engine.is_some() {
+        if command.changes_something() {
             let outcome = answer.as_ref().map_or_else(|error| format!("{error:#}"), ToString::to_string);
-            tracing::info!("{} took {:.0?}: {outcome}", command.summary(), began.elapsed());
+            self.audit.record(who, &command.summary(), if answer.is_ok() { Ok(&outcome) } else { Err(&outcome) });
+            if self.engine.is_some() {
+                tracing::info!("{} took {:.0?}: {outcome}", command.summary(), began.elapsed());
+            }
         }
         answer
     }
@@ -234,8 +256,8 @@ impl Commands {
             Command::QueuePurge { selection } => to_raw_value(&self.purge(selection).await?)?,
             Command::Reload { local } => to_raw_value(&self.reload(*local).await?)?,
             Command::FlowGet => to_raw_value(&self.flow_text()?)?,
-            Command::FlowCheck { text } => to_raw_value(&self.check_flow(text).await?)?,
-            Command::FlowApply { text } => to_raw_value(&self.apply_flow(text).await?)?,
+            Command::FlowCheck { text, confined } => to_raw_value(&self.check_flow(text, *confined).await?)?,
+            Command::FlowApply { text, confined } => to_raw_value(&self.apply_flow(text, *confined).await?)?,
             Command::ProcessorStop { processor } => to_raw_value(&self.set_stopped(processor, true).await?)?,
             Command::ProcessorStart { processor } => to_raw_value(&self.set_stopped(processor, false).await?)?,
             Command::Tap { output, tap } => to_raw_value(&self.tap(output, *tap).await?)?,
@@ -247,6 +269,8 @@ impl Commands {
             Command::ProvenanceReplay { filter, to, dry_run } => {
                 to_raw_value(&self.replay(filter, to.as_deref(), *dry_run).await?)?
             }
+            Command::FlowGraph => to_raw_value(&Graph::of(&self.flows()?.running().plan))?,
+            Command::Audit { limit } => to_raw_value(&self.audit.latest(*limit))?,
             Command::LogLevel { level } => {
                 ensure!(
                     self.engine.is_some(),

@@ -109,6 +109,12 @@ impl Commands {
         }
     }
 
+    /// For another machine: no variable's value shows in an error.
+    pub async fn redacted_status(&self) -> Result<Status> {
+        let redactor = &self.flows()?.config.redactor;
+        Ok(self.status().await?.redacted(|text| redactor.apply(text)))
+    }
+
     async fn status_with(&self, flow: FlowStatus) -> Result<Status> {
         let mut storage = self.store.report().await?;
         let is_running = self.engine.is_some();

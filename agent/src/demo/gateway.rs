@@ -1,6 +1,7 @@
 //! The agent under show: this same program, run and asked for its status as a user would.
 
 use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result};
@@ -10,6 +11,8 @@ use tempfile::TempDir;
 pub struct Gateway {
     folder: TempDir,
     agent: Child,
+    /// With its token.
+    pub console: String,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -21,11 +24,16 @@ pub struct Figures {
 impl Gateway {
     pub fn start(flow: &str) -> Result<Self> {
         let folder = TempDir::with_prefix("weirgate-demo-").context("cannot make a temporary folder; set TMPDIR")?;
-        fs::write(folder.path().join("flow.yaml"), flow)?;
-        fs::write(folder.path().join("agent.yaml"), "id: demo\n")?;
-        let log = File::create(folder.path().join("log"))?;
-        let agent = command(&folder)?.args(["run", "flow.yaml"]).stdout(Stdio::null()).stderr(log).spawn();
-        Ok(Self { agent: agent.context("cannot start the agent")?, folder })
+        let (address, token) = (std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?, crate::web::new_token()?);
+        let web = format!("{{ listen: '{address}', tokens: {{ demo: {{ token: '{token}', role: admin }} }} }}");
+        fs::set_permissions(&folder, fs::Permissions::from_mode(0o700))?;
+        fs::write(folder.path().join("agent.yaml"), format!("id: demo\nweb: {web}\n"))?;
+        Ok(Self { agent: spawn(&folder, flow)?, console: format!("http://{address}/#token={token}"), folder })
+    }
+
+    /// Runs another flow on the same data, once the first has ended.
+    pub fn go_on_with(&mut self, flow: &str) -> Result<()> {
+        spawn(&self.folder, flow).map(|agent| self.agent = agent)
     }
 
     /// `None` while the agent is starting or ending.
@@ -52,6 +60,13 @@ impl Gateway {
     pub fn log(&self) -> String {
         fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
     }
+}
+
+fn spawn(folder: &TempDir, flow: &str) -> Result<Child> {
+    fs::write(folder.path().join("flow.yaml"), flow)?;
+    let log = File::create(folder.path().join("log"))?;
+    let agent = command(folder)?.args(["run", "flow.yaml"]).stdout(Stdio::null()).stderr(log).spawn();
+    agent.context("cannot start the agent")
 }
 
 /// Keeps clear of any agent that is installed on this machine.

@@ -4,6 +4,7 @@ mod cloud;
 mod gateway;
 mod screen;
 
+use std::cell::Cell;
 use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -19,6 +20,8 @@ const READINGS: u64 = 650;
 /// The uplink is down while the sensors make these readings, so a slow machine shows the same story.
 const OUTAGE: Range<u64> = 155..455;
 const FRAME: Duration = Duration::from_millis(100);
+const STAY_CYCLE_SECONDS: u64 = 60;
+const STAY_UP_SECONDS: u64 = 40;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 const NEXT_STEPS: &str = r#"
@@ -36,30 +39,36 @@ weirgate status             # in another terminal, in the same folder
 The source's configs/ folder has flows for MQTT sensors, log files and CSV."#;
 
 /// Succeeds only if every reading arrived, in order.
-pub async fn run() -> Result<()> {
+pub async fn run(stays: bool) -> Result<()> {
     // Caught, so that the agent and its folder are cleaned up.
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut hang_up = signal(SignalKind::hangup())?;
+    let is_shown = Cell::new(false);
     tokio::select! {
         biased;
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
         _ = hang_up.recv() => {}
-        outcome = show() => return outcome,
+        outcome = show(stays, &is_shown) => return outcome,
     }
-    bail!("the demo was stopped before its end")
+    ensure!(is_shown.get(), "the demo was stopped before its end");
+    Ok(())
 }
 
-async fn show() -> Result<()> {
+async fn show(stays: bool, is_shown: &Cell<bool>) -> Result<()> {
     let (screen, cloud) = (Screen::new(), Cloud::start().await?);
     let flow = include_str!("flow.yaml").replace("READINGS", &READINGS.to_string());
     let flow = flow.replace("UPLINK", &cloud.uplink.to_string());
     screen.say(&screen.paint(Style::Bold, "Weirgate demo: three pumps, one broker, and an uplink that fails"))?;
     screen.say("It takes about 15 seconds and leaves nothing behind. A real agent runs:\n")?;
     flow.lines().try_for_each(|line| screen.say(&format!("  {line}")))?;
+    let mut gateway = Gateway::start(&flow)?;
+    screen.say(&format!("\nWatch it in the console: {}", gateway.console))?;
+    if !stays {
+        screen.say("(`weirgate demo --stay` keeps the console open afterwards.)")?;
+    }
     screen.say(&format!("\n{}", screen.heading()))?;
 
-    let mut gateway = Gateway::start(&flow)?;
     let most_queued = match follow(&screen, &cloud, &mut gateway).await {
         Err(error) if !error.is::<io::Error>() => bail!("{error}; the agent's log:\n{}", gateway.log()),
         followed => followed?,
@@ -72,7 +81,26 @@ async fn show() -> Result<()> {
         screen.say(&format!("{repeated} came twice, because the cut swallowed the acknowledgement."))?;
     }
     screen.say(&format!("The last one: {last_message}"))?;
-    Ok(screen.say(NEXT_STEPS)?)
+    screen.say(NEXT_STEPS)?;
+    if stays {
+        is_shown.set(true);
+        gateway.go_on_with(&include_str!("staying.yaml").replace("UPLINK", &cloud.uplink.to_string()))?;
+        screen.say("\nThe pumps go on until Ctrl-C, now with a bad reading and an outage from time to time.")?;
+        screen.say(&format!("The console: {}", gateway.console))?;
+        return stay(&cloud, &mut gateway).await;
+    }
+    Ok(())
+}
+
+async fn stay(cloud: &Cloud, gateway: &mut Gateway) -> Result<()> {
+    for second in (0..STAY_CYCLE_SECONDS).cycle() {
+        if second == 0 || second == STAY_UP_SECONDS {
+            cloud.set_uplink(second == 0);
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        ensure!(gateway.exit_status()?.is_none(), "the agent has ended; its log:\n{}", gateway.log());
+    }
+    Ok(())
 }
 
 /// Works the uplink and reports, until all has arrived. Gives the queue's greatest depth.

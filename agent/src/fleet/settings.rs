@@ -35,7 +35,7 @@ fn default_heartbeat() -> Period {
     Period::seconds(60)
 }
 
-/// What a pushed flow may reach. By default, nothing.
+/// What a flow may reach that is pushed, or changed over HTTP. By default, nothing.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Allow {

@@ -1,12 +1,14 @@
 //! The flow that runs, and the one way to change it: for SIGHUP, commands and pushes alike.
 
+mod confined;
 mod destinations;
 mod difference;
 mod dry_run;
+mod graph;
 mod secrets;
 
 use std::cell::{Cell, RefCell};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
@@ -15,13 +17,14 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
-use weirgate_core::Registry;
 use weirgate_core::settings::{Findings, SourceFile};
+use weirgate_core::{Registry, Timestamp};
 use weirgate_engine::{Engine, Plan};
 
 pub use self::destinations::Destinations;
 pub use self::difference::Difference;
 pub use self::dry_run::DryRun;
+pub use self::graph::Graph;
 pub use self::secrets::{Redactor, first_written_secret, hide_secrets, restore_secrets, without_named_secrets};
 use crate::config::Config;
 use crate::fleet::device::Membership;
@@ -139,7 +142,11 @@ impl Flows {
     }
 
     /// After an error the flow that ran before runs again. The caller has the turn to make changes.
-    pub async fn switch_to(&self, flow: Flow) -> Result<Difference> {
+    pub async fn switch_to(&self, mut flow: Flow) -> Result<Difference> {
+        // Outside a fleet nobody gives out versions, and events should still tell one edit from the next.
+        if self.membership.is_none() {
+            flow.plan.version = saved_at(&self.path).unwrap_or_default();
+        }
         let before = self.running();
         if let Err(error) = self.engine.apply(flow.plan.clone()).await {
             self.engine.apply(before.plan.clone()).await?;
@@ -163,4 +170,10 @@ impl Flows {
         let input = self.engine.recent_input().await?;
         Ok(DryRun::compare(&self.running().plan, candidate, &input, &self.config))
     }
+}
+
+/// In UTC, as in 20270104185232, like the version of a push.
+fn saved_at(path: &Path) -> Option<u64> {
+    let time = Timestamp::try_from(path.metadata().ok()?.modified().ok()?).ok()?;
+    time.strftime("%Y%m%d%H%M%S").to_string().parse().ok()
 }

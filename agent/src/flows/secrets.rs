@@ -8,7 +8,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use anyhow::{Context, Result};
 use weirgate_core::settings::{Node, Shape, SourceFile};
 
-const HIDDEN: &str = "<hidden>";
+pub const HIDDEN: &str = "<hidden>";
 const SECRET_KEYS: [&str; 4] = ["password", "token", "secret", "authorization"];
 /// A shorter value is no secret, and replacing it would garble every message.
 const SHORTEST_SECRET: usize = 6;

@@ -2,6 +2,8 @@
 
 mod back_end;
 mod brokers;
+#[cfg(feature = "web")]
+mod console;
 mod crashes;
 #[cfg(all(feature = "extensions", feature = "processing"))]
 mod extensions;

@@ -133,3 +133,30 @@ fn what_a_device_reports_cannot_steer_a_terminal_or_spoil_the_list() {
     );
     assert!(shown.contains("\ngw "), "{shown}");
 }
+
+#[test]
+fn a_record_is_found_followed_and_replayed_from_afar_and_the_audit_log_names_the_key() {
+    let fleet = Fleet::new();
+    let (device, version) = (fleet.started("gw"), fleet.push(&tagged("pushed"), &[]));
+    let on = |arguments: &[&str]| fleet.json(&[&["on", "gw"], arguments].concat());
+    assert_eq!([feed(&device, "1"), feed(&device, "2")], ["pushed 1", "pushed 2"]);
+    let search = ["provenance", "search", "--kind", "send", "--when", "'1' in this"];
+    let sent = crate::support::wait_for("it was sent", || on(&search).get(0).cloned());
+    let id = sent["id"].as_str().unwrap();
+    assert_eq!(
+        [&sent["flow_version"], &on(&["provenance", "show", id])["record"]["content"]],
+        [&json!(version), &json!("pushed 1")]
+    );
+    let replayed = on(&["provenance", "replay", id]);
+    wait_until("it is sent again", || device.lines("out.txt") == ["pushed 1", "pushed 2", "pushed 1"]);
+    assert_eq!(on(&["provenance", "lineage", id])["records"][0]["children"], replayed["ids"]);
+    let audit = on(&["audit"]);
+    assert!(
+        audit[0]["what"].to_string().contains("provenance_replay")
+            && audit[1]["what"] == format!("push of version {version}")
+    );
+    assert!(
+        audit.as_array().unwrap().iter().all(|change| change["who"].as_str().unwrap().starts_with("fleet key ")),
+        "{audit}"
+    );
+}

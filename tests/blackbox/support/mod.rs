@@ -1,5 +1,9 @@
 mod agent;
+#[cfg(feature = "web")]
+pub mod browser;
 mod certificates;
+#[cfg(feature = "web")]
+mod curl;
 mod lines;
 mod mock_broker;
 mod mosquitto;
@@ -13,12 +17,14 @@ use std::time::{Duration, Instant};
 
 pub use self::agent::{Agent, Ran};
 pub use self::certificates::{Authority, LOOPBACK};
+#[cfg(feature = "web")]
+pub use self::curl::{Reply, curl};
 pub use self::lines::{assert_same, noise};
 pub use self::mock_broker::{MockBroker, Verdict};
 pub use self::mosquitto::Mosquitto;
 pub use self::packets::{NoPacket, Packet, Packets, Publish, message, retained, text};
 pub use self::peer::Peer;
-pub use self::programs::program;
+pub use self::programs::{program, program_in};
 pub use self::proxy::Proxy;
 pub use self::server::{Server, wait_for_port};
 

@@ -7,15 +7,21 @@ use std::sync::{Mutex, PoisonError};
 
 /// The path of a program from the Debian package of the same name.
 pub fn program(name: &str) -> PathBuf {
+    program_in(name, name)
+}
+
+pub fn program_in(package: &str, name: &str) -> PathBuf {
     static INSTALLING: Mutex<()> = Mutex::new(());
     let _alone = INSTALLING.lock().unwrap_or_else(PoisonError::into_inner);
     let path = env::var_os("PATH").unwrap_or_default();
     let find =
         || env::split_paths(&path).chain(["/usr/sbin".into()]).map(|folder| folder.join(name)).find(|it| it.is_file());
     find()
-        .or_else(|| (apt_get(&["update"]) | apt_get(&["install", "-y", "--no-install-recommends", name])).then(find)?)
+        .or_else(|| {
+            (apt_get(&["update"]) | apt_get(&["install", "-y", "--no-install-recommends", package])).then(find)?
+        })
         .unwrap_or_else(|| {
-            panic!("the tests need {name}, and `apt-get install {name}` failed: install it and run them again")
+            panic!("the tests need {name}, and `apt-get install {package}` failed: install it and run them again")
         })
 }
 

@@ -31,8 +31,12 @@ impl SourceFile {
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read {name}"))?;
         ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{name} is over the limit of {}", ByteSize(MAX_FILE_BYTES));
-        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-        ensure!(!malformed, "{name} is not UTF-8 text; save it as UTF-8");
+        Self::decode(path, &bytes)
+    }
+
+    pub fn decode(path: &Path, bytes: &[u8]) -> Result<Arc<Self>> {
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+        ensure!(!malformed, "{} is not UTF-8 text; save it as UTF-8", path.display());
         Ok(Self::new(path, text))
     }
 }

@@ -42,6 +42,13 @@ enum Action {
         #[arg(long)]
         watch: bool,
     },
+    /// Show the fleet, and how a rollout is going, in a browser
+    #[cfg(feature = "web")]
+    Console {
+        /// A loopback address and port
+        #[arg(long, default_value = "127.0.0.1:8687", value_name = "ADDRESS")]
+        listen: weirgate_net::Listen,
+    },
     /// Sign a flow and send it to devices, which run it on trial
     Push(Push),
     /// Show what has been pushed
@@ -108,6 +115,8 @@ impl Action {
             Self::List { selector, watch } => {
                 list::devices(&broker.operator().await?, &selector, watch, json, out).await
             }
+            #[cfg(feature = "web")]
+            Self::Console { listen } => crate::web::serve_fleet(&broker.operator().await?, listen, out).await,
             Self::History => list::history(&broker.operator().await?, json, out).await,
             Self::Push(push) => push.run(broker, json, out).await,
             Self::Rollback(rollback) => rollback.run(broker, json, out).await,

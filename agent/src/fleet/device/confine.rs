@@ -36,11 +36,11 @@ pub fn check(
                 Some(place) if folders.iter().any(|folder| place.fixed.starts_with(folder)) => continue,
                 Some(_) => "it is not under `allow.files` in agent.yaml",
             };
-            findings.push(Finding::error(span, format!("a pushed flow may not use `{written}`")).help(help));
+            findings.push(Finding::error(span, format!("a flow from afar may not use `{written}`")).help(help));
         }
         for (path, span) in step.reach.programs.iter().filter(is_pushed) {
             if !resolve(path).is_some_and(|path| programs.contains(&path)) {
-                let mistake = Finding::error(span, format!("a pushed flow may not run {}", path.display()));
+                let mistake = Finding::error(span, format!("a flow from afar may not run {}", path.display()));
                 findings.push(mistake.help("it is not under `allow.programs` in agent.yaml"));
             }
         }
@@ -56,6 +56,8 @@ fn guarded_paths(config: &Config, own_flow: &Path) -> Vec<PathBuf> {
         let tls = fleet.connection.tls.iter().flat_map(|tls| [&tls.ca, &tls.cert, &tls.key]);
         named.extend(tls.chain([&fleet.connection.password_file]).flatten().chain(&fleet.trusted_keys));
     }
+    #[cfg(feature = "web")]
+    named.extend(settings.web.secret_files());
     // The packages keep the agent's environment in device.env, and the kernel shows it under /proc.
     let environment = path.iter().map(|path| path.with_file_name("device.env")).chain(["/proc/self".into()]);
     let own = [data_dir, own_flow].into_iter().chain(path.as_deref()).map(PathBuf::from).chain(environment);

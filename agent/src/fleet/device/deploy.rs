@@ -27,6 +27,7 @@ impl Member {
         let mut pause = FIRST_RETRY;
         loop {
             let push = self.next_push(|_| true).await;
+            let who = self.signer_of(&push);
             let done = match &push.action {
                 Action::Run(run) => self.deploy(&push, run).await,
                 Action::Undo(version) => self.undo(*version, push.version).await,
@@ -35,6 +36,7 @@ impl Member {
             self.membership.changed.notify_one();
             footprint::release_code();
             let Err(error) = done else {
+                self.audit(&who, &push);
                 pause = FIRST_RETRY;
                 continue;
             };
@@ -46,6 +48,18 @@ impl Member {
             }
             pause = LONGEST_RETRY.min(pause * 2);
         }
+    }
+
+    fn audit(&self, who: &str, push: &Push) {
+        let standing = self.membership.standing(&self.flows.running());
+        let rejection = standing.rejected.iter().find(|verdict| verdict.version == push.version);
+        let (what, has_worked) = match push.action {
+            Action::Run(_) => (format!("push of version {}", push.version), standing.pushed_as == push.version),
+            Action::Undo(undone) => (format!("rollback of version {undone}"), true),
+        };
+        let running = format!("version {} runs", standing.version);
+        let failure = rejection.map_or("a later push came first", |verdict| &verdict.reason);
+        self.commands.audit.record(who, &what, if has_worked { Ok(&running) } else { Err(failure) });
     }
 
     async fn unless_overtaken<T>(&self, push: &Push, work: impl Future<Output = T>) -> Option<T> {

@@ -1,6 +1,6 @@
 //! The agent's side of a fleet. It runs on the control thread, and its link on the flow's, where a flow can share it.
 
-mod confine;
+pub mod confine;
 mod deploy;
 mod ledger;
 mod load;

@@ -75,6 +75,18 @@ impl Member {
         self.orders.changed.notify_one();
     }
 
+    /// For the audit log.
+    pub(super) fn signer_of(&self, push: &Push) -> String {
+        let (held, keys) = (self.orders.held.borrow(), self.membership.trusted_keys());
+        let mut lines =
+            held.iter().flat_map(|(payload, _)| Signed::<Push>::read_lines(payload, &self.membership.topics));
+        let signer = |line: Result<Signed<Push>>| {
+            let signed = line.ok().filter(|signed| signed.body == *push)?;
+            Some(format!("fleet key {}", signed.signer())).filter(|_| signed.trusted_by(&keys).is_ok())
+        };
+        lines.find_map(signer).unwrap_or_else(|| "fleet".into())
+    }
+
     /// Each change may be signed by a key that the one before it brought.
     pub(super) fn take_key_changes(&self, payload: &[u8]) {
         let before = self.membership.ledger().keys.version;
@@ -97,6 +109,7 @@ impl Member {
         if signed.body.version <= keys.version {
             return Ok(());
         }
+        let who = format!("fleet key {}", signed.signer());
         let KeyChange { version, trust, revoke } = signed.trusted_by(&self.membership.trusted_keys())?;
         keys.version = version;
         keys.revoked.retain(|key| !trust.contains(key));
@@ -107,7 +120,9 @@ impl Member {
             bail!("it would leave no key");
         }
         self.membership.record(|ledger| ledger.keys = keys)?;
-        tracing::info!("the trusted keys are now {}", names.join(", "));
+        let outcome = format!("the trusted keys are now {}", names.join(", "));
+        self.commands.audit.record(&who, &format!("change of keys {version}"), Ok(&outcome));
+        tracing::info!("{outcome}");
         Ok(())
     }
 }

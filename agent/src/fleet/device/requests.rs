@@ -71,6 +71,7 @@ impl Member {
         let signed = Signed::<Request>::read(payload, &self.membership.topics)?;
         let (id, member) = (signed.body.id.clone(), self.clone());
         ensure!(id.len() <= MAX_ID_BYTES, "its id is over {MAX_ID_BYTES} bytes");
+        let who = format!("fleet key {}", signed.signer());
         let admitted = self.admit(signed).inspect_err(|error| tracing::warn!("refused a command: {error:#}"));
         let Some(ask) = admitted.transpose() else { bail!("it was carried out before") };
         self.serving.update(|count| count + 1);
@@ -78,7 +79,7 @@ impl Member {
             // As a task of its own, so that even a panic gets its answer.
             let server = member.clone();
             let outcome =
-                actix::spawn(async move { server.serve(ask?).await }).await.unwrap_or_else(|it| Err(it.into()));
+                actix::spawn(async move { server.serve(&who, ask?).await }).await.unwrap_or_else(|it| Err(it.into()));
             if let Ok(Err(error)) = tokio::time::timeout(SENDING_PATIENCE, member.answer(id, outcome)).await {
                 tracing::warn!("cannot answer a command: {error:#}");
             }
@@ -101,7 +102,7 @@ impl Member {
         Ok((admission == Admission::First).then_some(ask))
     }
 
-    async fn serve(&self, ask: Ask) -> Result<Box<RawValue>> {
+    async fn serve(&self, who: &str, ask: Ask) -> Result<Box<RawValue>> {
         let command = match ask {
             Ask::Hello => return Ok(to_raw_value(&())?),
             Ask::DryRun(bundle) => return self.dry_run(&bundle).await,
@@ -112,11 +113,8 @@ impl Member {
             Command::FlowApply { .. } | Command::FlowCheck { .. } => {
                 bail!(WrongCall("from afar, a flow must come as a push".into()))
             }
-            Command::Status => {
-                let status = self.commands.status().await?;
-                Ok(to_raw_value(&status.redacted(|text| self.flows.config.redactor.apply(text)))?)
-            }
-            command => self.commands.execute(command).await,
+            Command::Status => Ok(to_raw_value(&self.commands.redacted_status().await?)?),
+            command => self.commands.execute(who, command).await,
         }
     }
 

@@ -19,6 +19,8 @@ use weirgate_mqtt::{Connection, Qos};
 
 pub use self::census::{Census, Device};
 pub use self::history::{Deed, Entry, Outcome};
+#[cfg(feature = "web")]
+pub use self::progress::verdict_on_push;
 pub use self::progress::{State, some_of};
 pub use self::publisher::Publisher;
 pub use self::remote::Remote;
@@ -51,6 +53,12 @@ impl Operator {
             sleep(Duration::from_millis(2)).await;
         }
         Ok(Self { post, topics })
+    }
+
+    /// What keeps it from its broker now.
+    #[cfg(feature = "web")]
+    pub fn problem(&self) -> Option<String> {
+        self.post.problem()
     }
 
     /// What is retained on these topics. Each is asked for by name, which works on every broker.

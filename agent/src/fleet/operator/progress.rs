@@ -70,18 +70,10 @@ impl Rollout<'_> {
         }
     }
 
-    pub(super) fn state_of_push(&self, Report { standing, keys, .. }: &Report) -> State {
-        let rejection = standing.rejected.iter().find(|it| it.version == self.version);
-        match rejection {
-            Some(rejection) => State::Failed(rejection.reason.clone()),
-            None if standing.pushed_as == self.version && standing.on_trial => State::OnTrial,
-            None if standing.pushed_as == self.version => State::Done,
-            None if standing.pushed_as > self.version => {
-                State::Failed(format!("it has the newer version {}", standing.pushed_as))
-            }
-            None => {
-                self.waiting(keys, standing.stuck.as_ref().filter(|it| it.version == self.version).map(|it| &it.reason))
-            }
+    pub(super) fn state_of_push(&self, report: &Report) -> State {
+        match verdict_on_push(self.version, report) {
+            State::Waiting(obstacle) => self.waiting(&report.keys, obstacle.as_ref()),
+            state => state,
         }
     }
 
@@ -98,6 +90,18 @@ impl Rollout<'_> {
             own if keys.contains(&own) => State::Waiting(obstacle.cloned()),
             own => State::Failed(format!("it does not trust the key {own}")),
         }
+    }
+}
+
+pub fn verdict_on_push(version: u64, Report { standing, .. }: &Report) -> State {
+    match standing.rejected.iter().find(|it| it.version == version) {
+        Some(rejection) => State::Failed(rejection.reason.clone()),
+        None if standing.pushed_as == version && standing.on_trial => State::OnTrial,
+        None if standing.pushed_as == version => State::Done,
+        None if standing.pushed_as > version => {
+            State::Failed(format!("it has the newer version {}", standing.pushed_as))
+        }
+        None => State::Waiting(standing.stuck.as_ref().filter(|it| it.version == version).map(|it| it.reason.clone())),
     }
 }
 

@@ -1,0 +1,25 @@
+//! `weirgate audit`.
+
+use std::io::Write;
+
+use anyhow::Result;
+use weirgate_core::monitor::printable;
+
+use super::door::Door;
+use super::print_json;
+use crate::commands::{Change, Command};
+
+pub async fn show(door: &mut Door, limit: usize, json: bool, out: &mut impl Write) -> Result<()> {
+    let changes: Vec<Change> = door.call(Command::Audit { limit }).await?;
+    if json {
+        return print_json(out, &changes);
+    }
+    if changes.is_empty() {
+        writeln!(out, "nobody has changed anything")?;
+    }
+    for Change { time, who, what, succeeded, outcome } in changes {
+        let [who, what, outcome] = [who, what, outcome].map(|text| printable(&text));
+        writeln!(out, "{time:.0} {who}: {what}\n  {}: {outcome}", if succeeded { "done" } else { "FAILED" })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,92 @@
+//! Checks a flow that came over HTTP. What it changes is held to `allow`, as a pushed flow is. What it leaves as the
+//! device's owner wrote it may go on reaching what it reaches, or no flow that reads a file could be edited.
+
+use anyhow::Result;
+use weirgate_core::settings::{Finding, Findings, Node, Shape, SourceFile, Unset};
+use weirgate_engine::Plan;
+
+use super::secrets::HIDDEN;
+use super::{Flow, Flows, restore_secrets};
+use crate::fleet::device::confine;
+
+const ADDRESS_KEYS: [&str; 4] = ["type", "url", "connection", "listen"];
+
+impl Flows {
+    /// Mistakes come back as [`Findings`].
+    pub fn check_confined(&self, edited: &str) -> Result<Flow> {
+        let running = self.running();
+        let file = restore_secrets(edited, &SourceFile::new(&self.path, &running.file.text))?;
+        let (mut findings, as_sent) = (Findings::default(), SourceFile::new(&self.path, edited));
+        if let (Ok(new), Ok(sent), Ok(old)) = (Node::parse(&file), Node::parse(&as_sent), Node::parse(&running.file)) {
+            self.check_secrets(&sent, &new, &old, &mut findings);
+        } else {
+            Node::parse(&file).into_iter().for_each(|new| self.check_variables(new, &mut findings));
+        }
+        if findings.errors() > 0 {
+            return Err(findings.into());
+        }
+        let mut flow = self.check_local(file)?;
+        let mut changed: Plan = flow.plan.clone();
+        changed.steps.retain(|step| !running.plan.step(&step.name).is_some_and(|before| before.same_as(step)));
+        confine::check(&changed, &flow.file, &|_| false, &self.config, &self.path, &mut flow.warnings);
+        if flow.warnings.errors() > 0 { Err(flow.warnings.into()) } else { Ok(flow) }
+    }
+
+    /// A processor or connection that is changed reads only the variables under `allow.env`, and takes no hidden
+    /// secret to another address.
+    fn check_secrets(&self, sent: &Node, new: &Node, old: &Node, findings: &mut Findings) {
+        let mut unchecked = new.clone();
+        for section in ["connections", "processors"] {
+            for (name, settings) in unchecked.get_mut(section).map(Node::entries_mut).unwrap_or_default() {
+                let name = name.as_str().unwrap_or_default();
+                let [as_sent, before] = [sent, old].map(|flow| flow.get(section)?.get(name));
+                let link = settings.get("connection").and_then(Node::as_str);
+                let [link, old_link] = [new, old].map(|flow| flow.get("connections")?.get(link?));
+                let keeps = |key: &str| are_same(settings.get(key), before.and_then(|before| before.get(key)));
+                let keeps_address = ADDRESS_KEYS.into_iter().all(keeps) && are_same(link, old_link);
+                if let Some(hidden) =
+                    as_sent.and_then(|it| stray_secret(it, settings, before.filter(|_| keeps_address)))
+                {
+                    let mistake =
+                        Finding::error(&hidden.span, "a hidden secret does not go along to another address or key");
+                    findings.push(mistake.help("write its value"));
+                }
+                let keys = settings.entries().iter().chain(before.map_or(&[][..], Node::entries));
+                if keeps_address && keys.filter_map(|(key, _)| key.as_str()).all(|key| key == "from" || keeps(key)) {
+                    settings.take(|key| key != "from");
+                }
+            }
+        }
+        // These only hold anchors, whose values are checked where they are used.
+        unchecked.take(|key| key.starts_with("x-"));
+        self.check_variables(unchecked, findings);
+    }
+
+    /// Only whether they may be read, so no value is looked up.
+    fn check_variables(&self, mut changed: Node, findings: &mut Findings) {
+        let help = "over HTTP, what is changed reads only the variables under `allow.env` in agent.yaml";
+        let may_read = |name: &str| match self.config.settings.allow.env.iter().any(|allowed| allowed == name) {
+            true => Ok(String::new()),
+            false => Err(Unset::Refused(help.into())),
+        };
+        changed.expand_variables(&may_read, findings);
+    }
+}
+
+fn are_same(one: Option<&Node>, other: Option<&Node>) -> bool {
+    one.zip(other).map_or(one.is_none() && other.is_none(), |(one, other)| one.same_as(other))
+}
+
+/// A hidden value that stands where the running flow did not have it, as an alias can put it.
+fn stray_secret<'a>(sent: &'a Node, restored: &Node, before: Option<&Node>) -> Option<&'a Node> {
+    match &sent.shape {
+        Shape::Scalar { text, .. } => (text == HIDDEN && !are_same(Some(restored), before)).then_some(sent),
+        Shape::List(items) => items.iter().zip(restored.items()).enumerate().find_map(|(at, (item, restored))| {
+            stray_secret(item, restored, before.and_then(|before| before.items().get(at)))
+        }),
+        Shape::Map(entries) => entries.iter().zip(restored.entries()).find_map(|((key, value), (_, restored))| {
+            stray_secret(key, key, None)
+                .or_else(|| stray_secret(value, restored, before.and_then(|before| before.get(key.as_str()?))))
+        }),
+    }
+}
