@@ -21,4 +21,5 @@ processors:
     topic: "up/{{ device }}"
     max_backoff: 500ms
     max_size: 1 MiB
+    when_full: hold
   alarms: { type: file_out, from: level.hot, path: alarms.jsonl, rotate: { size: 1 MiB, keep: 1 } }

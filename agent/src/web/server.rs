@@ -25,6 +25,7 @@ use super::openapi::{self, Failure};
 use super::route::{JSON, Request, Route, Signature};
 use super::tokens::{Tokens, User};
 use crate::commands::WrongCall;
+use crate::footprint;
 
 const MAX_CONNECTIONS: usize = 128;
 const MAX_REQUESTS: usize = 32;
@@ -32,6 +33,7 @@ const MAX_BODY_BYTES: usize = 1 << 20;
 const BODY_PATIENCE: Duration = Duration::from_secs(30);
 /// `/healthz` fails when the site has not said that it is well for this long.
 const PULSE_PATIENCE: Duration = Duration::from_secs(10);
+const IDLE_AFTER: Duration = Duration::from_secs(10);
 const CERTIFICATE_SHELF_LIFE: Duration = Duration::from_secs(1);
 const CONTENT_POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
@@ -114,7 +116,7 @@ impl Server {
         actix::spawn(running);
         let mut tasks = JoinSet::new();
         tasks.spawn_local(async move {
-            while let Some(Errand(index, request, reply, place)) = inbox.recv().await {
+            while let Some(Errand(index, request, reply, place)) = next_errand(&mut inbox).await {
                 let answering = (routes[index].serve)(site.clone(), request);
                 // As a task of its own, so that a client who hangs up leaves no change half made.
                 actix::spawn(async move { drop((reply.send(answering.await), place)) });
@@ -122,6 +124,15 @@ impl Server {
         });
         Ok(Self { url, handle, tasks })
     }
+}
+
+/// The code that answered the last requests would otherwise stay in memory for good.
+async fn next_errand(inbox: &mut mpsc::UnboundedReceiver<Errand>) -> Option<Errand> {
+    if let Ok(errand) = tokio::time::timeout(IDLE_AFTER, inbox.recv()).await {
+        return errand;
+    }
+    footprint::release_code();
+    inbox.recv().await
 }
 
 fn failure(status: StatusCode, error: impl ToString) -> HttpResponse {

@@ -80,8 +80,10 @@ impl Actor for Repository {
     type Context = Context<Self>;
 }
 
+type Running = Pin<Box<dyn Future<Output = ()>>>;
+
 /// Work on the stored history. Jobs run side by side, a short read at a time.
-struct Job(Box<dyn FnOnce(Reader) -> Pin<Box<dyn Future<Output = ()>>> + Send>);
+struct Job(Box<dyn FnOnce(Reader) -> Running + Send>);
 
 one_way_messages!(Job);
 
