@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 BINARY = Path(sys.argv[1]).resolve()
@@ -119,6 +120,35 @@ def posts(folder: Path) -> None:
         agent.report("http_in, one body of 100 MB", f"{100 / (time.monotonic() - began):.0f} MB a second")
 
 
+def upload(server: str, port: int, count: int, settings: str) -> None:
+    source = "{ type: file_in, paths: [lines], follow: false }"
+    sink = f"{{ type: http_out, from: input, url: 'http://127.0.0.1:{port}', {settings} }}"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "lines").write_bytes(lines(READING, count))
+        Path(folder, "flow.yaml").write_text(f"processors: {{ input: {source}, output: {sink} }}")
+        began = time.monotonic()
+        subprocess.check_call([BINARY, "run", "--log-level", "warn"], cwd=folder)
+        print(f"http_out to {server}, {settings}: {count / (time.monotonic() - began):,.0f} a second", flush=True)
+
+
+class Distant(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["Content-Length"]))
+        time.sleep(0.1)
+        self.wfile.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+
+
+def distant_uploads() -> None:
+    ThreadingHTTPServer.request_queue_size = 64
+    with ThreadingHTTPServer(("127.0.0.1", 0), Distant) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for count, settings in [(20, "format: single"), (480, "max_in_flight: 16"), (20_000, "format: lines")]:
+            upload("a server 100 ms away", server.server_port, count, settings)
+        server.shutdown()
+
+
 def uploads(folder: Path) -> None:
     port = free_port()
     server = f"listen 127.0.0.1:{port}; client_max_body_size 0; return 200;"
@@ -127,16 +157,13 @@ def uploads(folder: Path) -> None:
     nginx = subprocess.Popen(["nginx", "-e", "stderr", "-c", folder / "nginx.conf"])
     try:
         wait_for_port(port)
-        for number, (count, how) in enumerate(
-            [(30_000, "single"), (500_000, "lines"), (300_000, "flowfile"), (300_000, "flowfile, gzip: true")]
-        ):
-            (folder / "lines").write_bytes(lines(READING, count))
-            source = "{ type: file_in, paths: [lines], follow: false }"
-            sink = f"{{ type: http_out, from: input, url: 'http://127.0.0.1:{port}', format: {how} }}"
-            (folder / "flow.yaml").write_text(f"processors: {{ input: {source}, output: {sink} }}")
-            began = time.monotonic()
-            subprocess.check_call([BINARY, "run", "--log-level", "warn", "--data-dir", f"data-{number}"], cwd=folder)
-            print(f"http_out, {how}: {count / (time.monotonic() - began):,.0f} a second", flush=True)
+        for count, how in [
+            (30_000, "single"),
+            (500_000, "lines"),
+            (300_000, "flowfile"),
+            (300_000, "flowfile, gzip: true"),
+        ]:
+            upload("nginx", port, count, f"format: {how}")
     finally:
         nginx.terminate()
         nginx.wait()
@@ -148,3 +175,4 @@ if __name__ == "__main__":
         datagrams()
         posts(Path(scratch))
         uploads(Path(scratch))
+        distant_uploads()

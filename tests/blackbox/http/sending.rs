@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::process::Command;
 use std::time::Duration;
 
@@ -155,4 +156,23 @@ fn a_server_that_never_answers_holds_up_no_stop_and_the_record_stays_queued() {
     agent.start();
     assert_eq!(server.requests(1)[0].headers["content-length"], "0");
     assert_eq!(agent.stop().queued("output"), 1);
+}
+
+#[test]
+fn requests_go_side_by_side_when_that_is_allowed_and_none_is_lost_in_a_setback() {
+    let server = Mock::start(|_, before| {
+        if before < 3 {
+            ""
+        } else if before == 50 {
+            "503 Busy"
+        } else {
+            "200 OK"
+        }
+    });
+    let lines: String = (0..100).map(|number| format!("{number}\n")).collect();
+    sending(&lines, &server.url, "max_in_flight: 4, timeout: 2s").run_job();
+    let requests = server.requests(100);
+    assert_eq!(BTreeSet::from_iter(requests[..4].iter().map(|it| it.text())).len(), 4, "none waited for another");
+    let taken: BTreeSet<u32> = server.accepted().iter().map(|it| it.text().parse().unwrap()).collect();
+    assert!(taken.into_iter().eq(0..100));
 }

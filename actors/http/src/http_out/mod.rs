@@ -1,13 +1,15 @@
-//! The sink that sends records in HTTP requests, one request at a time so that their order holds.
+//! The sink that sends records in HTTP requests, by default one request at a time so that their order holds.
 
 mod compose;
 
-use std::num::NonZeroU16;
+use std::cell::RefCell;
+use std::num::{NonZeroU8, NonZeroU16};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::future::join_all;
 use hyper::StatusCode;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -49,6 +51,9 @@ pub struct HttpOutSettings {
     /// The most bytes in one request, before compression. A larger record goes alone.
     #[serde(default = "default_batch_size")]
     batch_size: ByteSize,
+    /// How many requests may be under way, each on a connection of its own. Above 1, records may arrive out of order.
+    #[serde(default = "one")]
+    max_in_flight: NonZeroU8,
     /// Compresses the body with gzip.
     #[serde(default)]
     gzip: bool,
@@ -79,6 +84,10 @@ enum Format {
 
 fn post() -> Method {
     Method::Post
+}
+
+fn one() -> NonZeroU8 {
+    NonZeroU8::MIN
 }
 
 fn default_batch_records() -> NonZeroU16 {
@@ -123,7 +132,7 @@ impl HttpOutSettings {
 
 pub struct HttpOut {
     settings: Arc<HttpOutSettings>,
-    client: Client,
+    clients: Vec<Client>,
     failures: u32,
     not_before: Option<Instant>,
     trouble: Trouble,
@@ -137,8 +146,9 @@ impl Sink for HttpOut {
     type Settings = HttpOutSettings;
 
     fn open(settings: Arc<HttpOutSettings>, context: &Context) -> Result<Self> {
-        let (client, monitor) = (Client::new(&settings.connection, context), context.monitor.clone());
-        Ok(Self { settings, client, failures: 0, not_before: None, trouble: Trouble::new(&monitor), monitor })
+        let clients = (0..settings.max_in_flight.get()).map(|_| Client::new(&settings.connection, context)).collect();
+        let monitor = context.monitor.clone();
+        Ok(Self { settings, clients, failures: 0, not_before: None, trouble: Trouble::new(&monitor), monitor })
     }
 
     fn destination(&self) -> Text {
@@ -150,66 +160,97 @@ impl Sink for HttpOut {
             sleep_until(not_before).await;
             self.not_before = None;
         }
-        Ok(if self.settings.format == Format::Single {
-            SINGLES_TAKEN
-        } else {
-            self.settings.batch_records.get().into()
-        })
+        let is_single = self.settings.format == Format::Single;
+        Ok(self.lanes() * if is_single { SINGLES_TAKEN } else { self.settings.batch_records.get().into() })
     }
 
     /// After a setback the parcel goes back to the queue, so that `max_age` applies to each attempt.
     async fn send(&mut self, parcel: Parcel) -> Result<()> {
-        if let Err(Setback(reason, retry_after)) = self.send_all(&parcel).await {
+        let (lanes, unsent) = (self.lanes(), RefCell::new(std::iter::once(0..parcel.records().len()).collect()));
+        let round = Round { settings: &self.settings, monitor: &self.monitor, parcel: &parcel, unsent };
+        let endings = join_all(self.clients[..lanes].iter_mut().map(|client| round.work(client))).await;
+        if endings.iter().any(|(answered, _)| *answered > 0) {
+            self.failures = 0;
+        }
+        let worst = endings.into_iter().filter_map(|(_, setback)| setback).max_by_key(|setback| setback.1);
+        if let Some(Setback(_, retry_after)) = worst {
             self.failures += 1;
             let pause = backoff(self.failures + 2, self.settings.max_backoff.0).max(retry_after.unwrap_or_default());
             self.not_before = Some(Instant::now() + pause);
             self.monitor.count("retries", 1);
-            self.trouble.set(Some(reason));
         }
+        self.trouble.set(worst.map(|Setback(reason, _)| reason));
         Ok(())
     }
 }
 
 impl HttpOut {
-    async fn send_all(&mut self, parcel: &Parcel) -> Result<(), Setback> {
-        let settle = |range: Range<usize>, outcome: Outcome| range.for_each(|at| parcel.settle(at, outcome.clone()));
-        // The next to be sent is last.
-        let mut unsent = Vec::from([0..parcel.records().len()]);
-        while let Some(range) = unsent.pop() {
-            let composed = compose(&self.settings, &parcel.records()[range.clone()]);
-            let taken = range.start..range.start + composed.as_ref().map_or(1, |request| request.count);
-            unsent.extend(Some(taken.end..range.end).filter(|rest| !rest.is_empty()));
+    /// A server that is in trouble gets one request at a time.
+    fn lanes(&self) -> usize {
+        if self.failures > 0 { 1 } else { self.clients.len() }
+    }
+}
+
+/// The sending of one parcel, by as many clients as share it.
+struct Round<'a> {
+    settings: &'a HttpOutSettings,
+    monitor: &'a Monitor,
+    parcel: &'a Parcel,
+    /// The next to be sent is last.
+    unsent: RefCell<Vec<Range<usize>>>,
+}
+
+impl Round<'_> {
+    /// Gives how many requests had a final answer, and what stopped it.
+    async fn work(&self, client: &mut Client) -> (usize, Option<Setback>) {
+        let mut answered = 0;
+        while let Some((taken, composed)) = self.take() {
             let outcome = match composed {
-                Ok(request) => self.request(&request).await?,
                 Err(reason) => Outcome::Failed(reason),
+                Ok(request) => match self.request(client, &request).await {
+                    Ok(outcome) => {
+                        answered += 1;
+                        outcome
+                    }
+                    Err(setback) => {
+                        self.unsent.take();
+                        return (answered, Some(setback));
+                    }
+                },
             };
             if outcome == Outcome::Delivered || taken.len() == 1 {
-                settle(taken, outcome);
+                taken.for_each(|at| self.parcel.settle(at, outcome.clone()));
             } else {
                 // Halving a refused batch finds the records that are to blame, and gets the others through.
                 let middle = taken.start + taken.len() / 2;
-                unsent.extend([middle..taken.end, taken.start..middle]);
+                self.unsent.borrow_mut().extend([middle..taken.end, taken.start..middle]);
             }
         }
-        Ok(())
+        (answered, None)
     }
 
-    async fn request(&mut self, request: &Composed) -> Result<Outcome, Setback> {
-        let sent = self.client.send(self.settings.method, &request.target, &request.payload).await;
+    fn take(&self) -> Option<(Range<usize>, Result<Composed, String>)> {
+        let mut unsent = self.unsent.borrow_mut();
+        let Range { start, end } = unsent.pop()?;
+        let most = start + usize::from(self.settings.batch_records.get());
+        let composed = compose(self.settings, &self.parcel.records()[start..end.min(most)]);
+        let taken = start..start + composed.as_ref().map_or(1, |request| request.count);
+        unsent.extend(Some(taken.end..end).filter(|rest| !rest.is_empty()));
+        Some((taken, composed))
+    }
+
+    async fn request(&self, client: &mut Client, request: &Composed) -> Result<Outcome, Setback> {
+        let sent = client.send(self.settings.method, &request.target, &request.payload).await;
         let response = sent.map_err(|reason| Setback(reason, None))?;
         self.monitor.count("requests", 1);
-        let outcome = if response.status().is_success() {
-            self.client.skip(response).await;
-            Outcome::Delivered
-        } else {
-            let rejection = self.client.rejection(response).await;
-            if rejection.is_about_tls || !self.settings.blames_record(rejection.status) {
-                return Err(Setback(rejection.reason, rejection.retry_after));
-            }
-            Outcome::Failed(rejection.reason)
-        };
-        self.failures = 0;
-        self.trouble.set(None);
-        Ok(outcome)
+        if response.status().is_success() {
+            client.skip(response).await;
+            return Ok(Outcome::Delivered);
+        }
+        let rejection = client.rejection(response).await;
+        match !rejection.is_about_tls && self.settings.blames_record(rejection.status) {
+            true => Ok(Outcome::Failed(rejection.reason)),
+            false => Err(Setback(rejection.reason, rejection.retry_after)),
+        }
     }
 }
