@@ -29,7 +29,6 @@ use crate::{CONTENT_TYPE, header_text};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HttpPollSettings {
-    /// The server.
     connection: Connection,
     /// The time between polls. The first comes at once.
     every: Option<Period>,

@@ -78,6 +78,7 @@ fn rows(schema: &Value, prefix: &str) -> String {
         let cells = [format!("`{prefix}{key}`"), value_kind(inner), default, meaning];
         text += &format!("| {} |\n", cells.map(|cell| cell.replace('\n', " ").replace('|', "\\|")).join(" | "));
         text += &rows(inner, &format!("{prefix}{key}."));
+        text += &rows(&inner["additionalProperties"], &format!("{prefix}{key}.NAME."));
     }
     text
 }

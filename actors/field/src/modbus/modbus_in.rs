@@ -25,7 +25,6 @@ const LONGEST_REST: u32 = 30;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ModbusInSettings {
-    /// The bus.
     connection: Connection,
     /// The time between polls. The first comes at once.
     every: Option<Period>,

@@ -28,7 +28,6 @@ const CLOCK_SETTLING: Duration = Duration::from_secs(600);
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ModbusOutSettings {
-    /// The bus.
     pub connection: Connection,
     /// The unit to write to: a number, or an expression such as `this.unit`. By default unit 1.
     unit: Option<Expression>,

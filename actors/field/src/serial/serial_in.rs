@@ -27,7 +27,6 @@ pub const JOINING_TIME: Duration = Duration::from_millis(50);
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SerialInSettings {
-    /// The port.
     connection: Connection,
     /// What ends a frame, such as `"\x03"`. By default CR, LF or both.
     delimiter: Option<String>,

@@ -20,7 +20,6 @@ use crate::framing::warn_of_unread_escape;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SerialOutSettings {
-    /// The port.
     connection: Connection,
     /// What to write after each record, such as `"\r\n"`, or `""` for nothing.
     #[serde(default = "line_feed")]

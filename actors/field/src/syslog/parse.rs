@@ -119,7 +119,7 @@ impl Parser {
                 let date = Date::new(year, month as i8 + 1, day).ok()?;
                 let ambiguous = self.zone.to_ambiguous_timestamp(DateTime::from_parts(date, time));
                 // When summer time ends, an hour comes twice.
-                Some([ambiguous.clone().earlier().ok()?, ambiguous.later().ok()?])
+                Some([ambiguous.earlier().ok()?, ambiguous.later().ok()?])
             };
             let this_year = self.zone.to_datetime(received).year();
             let candidates =

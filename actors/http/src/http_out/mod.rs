@@ -32,7 +32,6 @@ const SINGLES_TAKEN: usize = 32;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HttpOutSettings {
-    /// The server.
     connection: Connection,
     /// The request's method.
     #[serde(default = "post")]
