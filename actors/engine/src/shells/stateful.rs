@@ -25,6 +25,8 @@ use super::{Backoff, Harness};
 const ARREARS_TIME: Duration = Duration::from_secs(5);
 const ARREARS_SHARE: u64 = 4;
 const ARREARS_BYTES: u64 = 1 << 20;
+/// While more is waiting, writing each key once for many batches is most of the speed.
+const ARREARS_IN_A_BACKLOG: u64 = 64 << 20;
 /// Records are not kept waiting in memory for longer: they may be purged in the meantime.
 const PAGE_SHELF_LIFE: Duration = Duration::from_secs(1);
 
@@ -143,7 +145,10 @@ impl StatefulShell<'_> {
     fn emit(&mut self, mut effects: Effects, count: u64) {
         let before = self.page.first;
         self.page.first += count;
-        let most_bytes = (self.instance.session.context().importer.limit / ARREARS_SHARE).min(ARREARS_BYTES);
+        let most_bytes = match self.page.first < self.page.queue_end {
+            true => ARREARS_IN_A_BACKLOG,
+            false => (self.instance.session.context().importer.limit / ARREARS_SHARE).min(ARREARS_BYTES),
+        };
         let fresh =
             || Arrears { state: BTreeMap::new(), position: before, bytes: 0, deadline: Instant::now() + ARREARS_TIME };
         let mut arrears = self.arrears.take().unwrap_or_else(fresh);

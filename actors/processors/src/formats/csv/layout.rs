@@ -142,7 +142,8 @@ impl Row {
     /// Most of its cells must be known as units, since names such as `t` and `h` are units too.
     fn is_units_of(&self, data: &Self) -> bool {
         let strangers = self.filled().filter(|cell| !is_unit(cell) && !goes_with_units(cell)).count();
-        !self.has_figures() && self.above_numbers(data).filter(|(_, cell)| is_unit(cell)).count() > 2 * strangers
+        let units = self.above_numbers(data).filter(|(_, cell)| is_unit(cell)).count();
+        !self.has_figures() && (units > 2 * strangers || (self.cells.is_ok() && self.filled().all(|cell| cell == "-")))
     }
 
     fn is_all_figures(&self) -> bool {

@@ -43,6 +43,7 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
         "\"id\",\"temp\"\n\"a\",\"12,5\"\n\"b\",\"7\"\n",
         "id,temp,,\na,12.5,,\nb,7,,,\n",
         "id,temp\n,°C\na,12.5\nb,7\n",
+        "id,temp\n,-\na,12.5\nb,7\n",
         "id;temp\nUnit;[K]\na;12,5\nb;7\n",
         "Exported:,by the night shift\nid,temp\na,12.5\nb,7\n",
         "Exported,2027-01-04\nid,temp\n-,kWh\na,12.5\nb,7\n",

@@ -48,19 +48,28 @@ impl Body {
 }
 
 /// The records that a result is made from.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(from = "Vec<(u64, u64, u64)>", into = "Vec<(u64, u64, u64)>")]
+#[derive(Clone, Default)]
 pub struct Parents(pub IdRuns);
 
-impl From<Vec<(u64, u64, u64)>> for Parents {
-    fn from(runs: Vec<(u64, u64, u64)>) -> Self {
-        Self(IdRuns(runs.into_iter().map(|(epoch, counter, length)| (RecordId { epoch, counter }, length)).collect()))
+/// Each run is stored as it differs from the one before, which takes a few bytes.
+impl Serialize for Parents {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut before = RecordId::default();
+        serializer.collect_seq(self.0.0.iter().map(|(first, length)| {
+            let before = std::mem::replace(&mut before, *first);
+            (first.epoch ^ before.epoch, first.counter.wrapping_sub(before.counter), *length)
+        }))
     }
 }
 
-impl From<Parents> for Vec<(u64, u64, u64)> {
-    fn from(parents: Parents) -> Self {
-        parents.0.0.into_iter().map(|(first, length)| (first.epoch, first.counter, length)).collect()
+impl<'de> Deserialize<'de> for Parents {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut first = RecordId::default();
+        let runs = Vec::<(u64, u64, u64)>::deserialize(deserializer)?.into_iter().map(|(epoch, gap, length)| {
+            first = RecordId { epoch: first.epoch ^ epoch, counter: first.counter.wrapping_add(gap) };
+            (first, length)
+        });
+        Ok(Self(IdRuns(runs.collect())))
     }
 }
 

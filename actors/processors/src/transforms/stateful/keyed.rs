@@ -90,7 +90,9 @@ impl<S> Turn<'_, S> {
 }
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_io(value, vec![VERSION]).expect("stored types have known lengths, and a vector takes any write")
+    let mut bytes = Vec::with_capacity(256);
+    bytes.push(VERSION);
+    postcard::to_extend(value, bytes).expect("stored types have known lengths, and a vector takes any write")
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
@@ -302,14 +304,15 @@ impl<R: Rule> Keyed<R> {
     }
 
     fn store(&mut self, session: &mut Session) -> Result<()> {
+        let mut has_stored = false;
         for id in std::mem::take(&mut self.changed) {
             let name = format!("{id:x}");
             match self.entries.get_mut(&id).filter(|entry| self.rule.worth(&entry.memory) != Worth::Nothing) {
                 Some(entry) => {
                     entry.is_changed = false;
                     R::store_pages(&mut entry.memory, id, session);
-                    session.set_state(&name, encode(&(&entry.labels, &entry.memory)));
-                    session.set_state(SHAPE, self.stored_shape.clone());
+                    session.set_state(&name, bytes::Bytes::copy_from_slice(&encode(&(&entry.labels, &entry.memory))));
+                    has_stored = true;
                 }
                 None => {
                     self.remove(id);
@@ -318,6 +321,9 @@ impl<R: Rule> Keyed<R> {
             }
         }
         self.changed.clear();
+        if has_stored {
+            session.set_state(SHAPE, self.stored_shape.clone());
+        }
         // So that the agent is woken only for what is really due.
         self.first_due(Moment(i64::MAX));
         Ok(())

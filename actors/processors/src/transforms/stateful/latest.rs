@@ -118,7 +118,7 @@ impl Rule for LatestSettings {
     type Shape = ();
 
     /// Each record may bring out one with a thousand fields.
-    const BATCH: usize = 128;
+    const BATCH: usize = 512;
 
     fn grouping(&self) -> (Grouping<'_>, NonZeroU32) {
         (Grouping::of(&self.key, Grouping::Together), self.max_keys)

@@ -147,3 +147,14 @@ fn a_key_beyond_the_cap_fails_while_all_windows_are_open_and_finds_room_later() 
          60 {key:2,start:08:01:00Z,end:08:02:00Z,n:1}",
     );
 }
+
+#[test]
+fn a_window_names_its_parents_from_before_a_crash() {
+    let (mut bench, records) = (Bench::new(COUNT), ["1", "2", "3", "4"].map(parsed));
+    let parents = [&records[3], &records[0], &records[1]];
+    bench.process::<Window>(parents.map(Record::clone)).unwrap();
+    bench.advance(Duration::from_secs(30));
+    let events =
+        bench.process::<Window>([Record { time: START + Duration::from_secs(30), ..parsed("5") }]).unwrap().events;
+    assert!(events.iter().flat_map(|event| event.parents.iter()).eq(parents.map(|parent| parent.id)));
+}
