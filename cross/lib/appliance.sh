@@ -63,5 +63,6 @@ make_root() {
   ln -s /proc/mounts "$folder/etc/mtab"
   ln -s /run/resolv.conf "$folder/etc/resolv.conf"
   ln -s /boot/weirgate "$folder/etc/weirgate"
-  mksquashfs "$folder" "$1" -all-root -comp lz4 -b 32K -no-xattrs -quiet -no-progress
+  # A block is read whole, so a larger one would fill memory with code that is never run.
+  mksquashfs "$folder" "$1" -all-root -comp lz4 -b 4K -no-xattrs -quiet -no-progress
 }

@@ -9,6 +9,7 @@ cross=$root/cross
 dist=$root/dist
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/weirgate-cross
 PATH=$PATH:/usr/sbin:/sbin
+test_programs=(mosquitto:mosquitto mosquitto_pub:mosquitto-clients openssl:openssl qemu-arm:qemu-user)
 
 say() { echo "$*" >&2; }
 
@@ -61,6 +62,22 @@ install_packages() {
   apt-get update -qq >&2
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends --no-remove \
     -o DPkg::Lock::Timeout=120 "$@" >&2
+}
+
+need_python_venv() { python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv; }
+
+# use_python_programs NAME==VERSION...: installs them in the cache, once, and puts them on PATH.
+use_python_programs() {
+  local names="$*" venv
+  venv=$cache/${names//[ =]/-}
+  if [[ ! -e $venv/complete ]]; then
+    say "installing $* in $venv"
+    need_python_venv
+    python3 -m venv --clear "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check --no-compile "$@"
+    touch "$venv/complete"
+  fi
+  PATH=$venv/bin:$PATH
 }
 
 # Sets $work to a folder that goes when the script ends.

@@ -3,37 +3,36 @@
 
 # Zig compiles SQLite, ring and mimalloc, and brings musl.
 use_zig() {
-  local zigbuild=0.24.1 zig=0.17.1
-  local venv=$cache/zigbuild-$zigbuild-zig-$zig
-  if [[ ! -e $venv/complete ]]; then
-    say "installing cargo-zigbuild and Zig in $venv"
-    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
-    python3 -m venv --clear "$venv"
-    "$venv/bin/pip" install --quiet --disable-pip-version-check "cargo-zigbuild==$zigbuild" "ziglang==$zig"
-    touch "$venv/complete"
-  fi
-  PATH=$venv/bin:$PATH
+  use_python_programs cargo-zigbuild==0.24.1 ziglang==0.17.1
+  ZIG=$(python3 -c 'import ziglang; print(ziglang.__path__[0])')/zig
+  export ZIG CARGO_ZIGBUILD_ZIG_PATH=$cross/lib/zig CARGO_ZIGBUILD_PYTHON_PATH=false
 }
 
-# Takes rustup's target. Where that cannot be had, adds to $cargo_flags and $rust_flags what builds it from source.
+rustup_adds() { RUSTUP_MAX_RETRIES=0 rustup "$1" add "$2" >/dev/null 2>&1; }
+
+# Takes rustup's target where that can be had.
 use_standard_library() {
-  [[ -d $(rustc --print target-libdir --target "$triple") ]] && return
+  [[ -d $(rustc --print target-libdir --target "$triple") ]] || rustup_adds target "$triple" || {
+    say "rustup cannot add $triple, so the standard library is built from source"
+    build_standard_library
+  }
+}
+
+# build_standard_library [FEATURE]: adds to $cargo_flags and $rust_flags what builds it from source.
+build_standard_library() {
   local version library=lib/rustlib/src/rust/library sources
   version=$(rustc --version | cut -d' ' -f2)
-  sources=$(rustc --print sysroot)/$library
-  # Once it has been built from source here, asking rustup again would only waste time.
-  [[ -d $sources ]] || sources=$cache/rust-src-$version/$library
-  [[ -d $sources && -d ${CARGO_TARGET_DIR:-$root/target}/$triple ]] || {
-    RUSTUP_MAX_RETRIES=0 rustup target add "$triple" >/dev/null 2>&1 && return
-    say "rustup cannot add $triple, so the standard library is built from source"
-  }
+  sources=$cache/rust-src-$version/$library
   if [[ ! -d $sources ]]; then
-    command -v micromamba >/dev/null ||
-      die "Rust's standard library for $triple is missing; run: rustup target add $triple"
-    micromamba create --quiet --yes --prefix "$cache/rust-src-$version" \
-      --override-channels --channel conda-forge --no-deps "rust-src=$version" >&2
+    if [[ -d $(rustc --print sysroot)/$library ]] || rustup_adds component rust-src; then
+      sources=$(rustc --print sysroot)/$library
+    else
+      command -v micromamba >/dev/null || die "Rust's sources are missing; run: rustup component add rust-src"
+      micromamba create --quiet --yes --prefix "$cache/rust-src-$version" \
+        --override-channels --channel conda-forge --no-deps "rust-src=$version" >&2
+    fi
   fi
   export RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$sources
-  cargo_flags+=("-Zbuild-std=std,panic_unwind")
+  cargo_flags+=("-Zbuild-std=std,panic_unwind" "-Zbuild-std-features=panic-unwind${1:+,$1}")
   rust_flags+=(-Clink-self-contained=no)
 }

@@ -28,6 +28,12 @@ class WithAgent(WithBrokers):
         self.stop_agent(agent)
         self.assertNotRegex(self.log("agent"), "(?i)warn|error")
 
+    def assert_a_panic_unwinds(self, emulator: str, binary: str) -> None:
+        """Without files for its event loop, actix panics. The status is 101 only if that is caught above `main`."""
+        command = ["prlimit", "--nofile=4", emulator, str(DIST / binary), "schema"]
+        ran = subprocess.run(command, capture_output=True, text=True, check=False)
+        self.assertEqual(ran.returncode, 101, ran.stderr)
+
 
 class Core(WithAgent):
     def test_armv7_is_at_most_5_mb(self) -> None:
@@ -35,6 +41,9 @@ class Core(WithAgent):
 
     def test_armv7_runs_the_main_job(self) -> None:
         self.run_main_job("armv7", "--core")
+
+    def test_a_panic_unwinds(self) -> None:
+        self.assert_a_panic_unwinds("qemu-arm", "armv7/weirgate-core")
 
 
 class Full(WithAgent):
@@ -52,6 +61,11 @@ class Full(WithAgent):
 
     def test_x86_64_runs_the_main_job(self) -> None:
         self.run_main_job("x86_64")
+
+    def test_a_panic_unwinds(self) -> None:
+        for target, emulator in {"aarch64": "qemu-aarch64", "armv7": "qemu-arm", "armv6": "qemu-arm"}.items():
+            self.assert_a_panic_unwinds(emulator, f"{target}/weirgate")
+        self.assert_a_panic_unwinds("env", "x86_64/weirgate")
 
 
 class QueueExchange(WithAgent):

@@ -24,6 +24,7 @@ class Tarball(Case):
         run("tar", "--extract", "--strip-components=1", "--file", tarball, cwd=self.folder)
         run("cmp", self.folder / "bin/weirgate", DIST / "armv7/weirgate-core")
         self.assertIn("restart", run("zcat", self.folder / "share/man/man1/weirgate-run.1.gz"))
+        self.assertFalse((self.folder / "share/man/man1/weirgate-demo.1.gz").exists())
         ask = "source share/bash-completion/completions/weirgate; COMP_WORDS=(weirgate sta) COMP_CWORD=1"
         offered = run("bash", "-c", f"{ask}; _weirgate weirgate sta weirgate; echo $COMPREPLY", cwd=self.folder)
         self.assertEqual(offered, "status\n")

@@ -120,7 +120,8 @@ impl Push {
         let mut remote = Remote::open(publisher, "+", self.change.timeout.0).await?;
         let (mut as_json, mut alike, mut failed) = (serde_json::Map::new(), BTreeMap::<_, Vec<_>>::new(), 0);
         for (id, answer) in remote.dry_run(&online, &bundle.to_bytes()).await? {
-            let (value, lines) = match answer.and_then(|it| Ok(serde_json::from_str::<Checked>(it.get())?)) {
+            let (value, lines) = match answer.and_then(|it| Ok(serde_json::from_slice::<Checked>(it.get().as_bytes())?))
+            {
                 Ok(checked) => (json!(checked), describe_check(&checked)),
                 Err(error) => (json!({ "valid": false, "error": error.to_string() }), vec![error.to_string()]),
             };
