@@ -3,7 +3,7 @@
 
 # Zig compiles SQLite, ring and mimalloc, and brings musl.
 use_zig() {
-  use_python_programs cargo-zigbuild==0.24.1 ziglang==0.17.1
+  use_python_programs cargo-zigbuild==0.25.1 ziglang==0.17.1
   ZIG=$(python3 -c 'import ziglang; print(ziglang.__path__[0])')/zig
   export ZIG CARGO_ZIGBUILD_ZIG_PATH=$cross/lib/zig CARGO_ZIGBUILD_PYTHON_PATH=false
 }

@@ -112,3 +112,9 @@ impl<'de> Deserialize<'de> for Stored<Map> {
         ReadMap::deserialize(deserializer).map(|entries| Self(into_map(entries, None)))
     }
 }
+
+/// `value` in postcard, after `head`.
+pub fn write(mut head: Vec<u8>, value: &(impl Serialize + ?Sized)) -> Vec<u8> {
+    postcard::to_extend(value, &mut head).expect("stored types have known lengths, and a vector takes any write");
+    head
+}

@@ -223,7 +223,7 @@ pub fn open(body: Bytes) -> Result<Body> {
 fn serialize(codec: u8, payload: &impl Serialize, capacity: usize) -> Vec<u8> {
     let mut body = Vec::with_capacity(capacity + 1024);
     body.extend([VERSION, codec]);
-    postcard::to_io(payload, body).expect("stored types have known lengths, and a vector takes any write")
+    weirgate_core::stored::write(body, payload)
 }
 
 /// Compresses where that saves an eighth. A large body is judged by a sample, since failing is slow.

@@ -75,7 +75,7 @@ pub enum Trouble {
 
 impl<'a> Frame<'a> {
     pub fn write(&self) -> Vec<u8> {
-        let mut frame = postcard::to_io(self, [&MAGIC[..], &[VERSION]].concat()).expect("a vector takes any write");
+        let mut frame = weirgate_core::stored::write([&MAGIC[..], &[VERSION]].concat(), self);
         frame.extend(crc32fast::hash(&frame).to_le_bytes());
         frame
     }
@@ -200,7 +200,7 @@ impl Block {
         let address = record.attributes.entries().as_ptr().addr();
         let set = self.seen.get(&address).map(|(_, index)| *index).ok_or_else(|| write_attributes(&record.attributes));
         let set = set.or_else(|set| self.sets.get(&set).copied().ok_or(set));
-        let set_size = set.as_ref().err().map_or(0, |set| postcard::to_stdvec(set).map_or(limit, |set| set.len()));
+        let set_size = set.as_ref().err().map_or(0, |set| postcard::serialized_size(set).unwrap_or(limit));
         let size = self.size + set_size + content.len();
         let steps = (
             offset.wrapping_sub(self.last.0),
@@ -217,7 +217,7 @@ impl Block {
             *self.sets.entry(set).or_insert(index)
         });
         self.seen.entry(address).or_insert_with(|| (record.attributes.clone(), index));
-        let numbers = postcard::to_slice(&(steps, index, content.len()), &mut [0; RECORD_OVERHEAD]).map(|it| it.len());
+        let numbers = postcard::serialized_size(&(steps, index, content.len()));
         columns.offsets.push(steps.0);
         columns.epochs.push(steps.1);
         columns.counters.push(steps.2);
@@ -231,7 +231,7 @@ impl Block {
     }
 
     pub fn finish(self) -> Vec<u8> {
-        let mut block = postcard::to_stdvec(&self.columns).expect("a vector takes any write");
+        let mut block = weirgate_core::stored::write(Vec::new(), &self.columns);
         block.extend_from_slice(&self.contents);
         block
     }

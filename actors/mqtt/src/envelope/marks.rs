@@ -61,7 +61,7 @@ impl Marks {
         self.epochs.retain(|mark| mark.offset.abs_diff(newest) <= REACH);
         self.epochs.drain(..self.epochs.len().saturating_sub(MAX_EPOCHS));
         self.hour = session.now().as_second() / 3600;
-        session.set_state(&key(stream), postcard::to_extend(&self, vec![VERSION]).expect("a vector takes any write"));
+        session.set_state(&key(stream), weirgate_core::stored::write(vec![VERSION], &self));
         if session.state().bytes() > MAX_BYTES {
             let streams = session.state().iter().filter(|(key, _)| key.starts_with(PREFIX));
             let mut streams: Vec<(i64, Text)> = streams.map(|(key, value)| (parse(value).hour, key.clone())).collect();

@@ -36,7 +36,7 @@ fn load<T: DeserializeOwned>(session: &Session, key: &str) -> Option<T> {
 }
 
 fn store(session: &mut Session, key: &str, value: &impl Serialize) {
-    session.set_state(key, postcard::to_extend(value, vec![VERSION]).expect("a vector takes any write"));
+    session.set_state(key, weirgate_core::stored::write(vec![VERSION], value));
 }
 
 pub fn held(session: &Session) -> Option<Held> {

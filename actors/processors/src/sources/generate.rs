@@ -92,7 +92,7 @@ impl Source for Generate {
             self.make(session);
         }
         if self.needs_count {
-            session.set_state(STATE_KEY, postcard::to_extend(&self.position, vec![VERSION])?);
+            session.set_state(STATE_KEY, weirgate_core::stored::write(vec![VERSION], &self.position));
         }
         Ok(if self.has_ended() { Progress::End } else { Progress::More })
     }

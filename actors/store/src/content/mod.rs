@@ -180,7 +180,7 @@ impl Volumes {
     fn take_room(&self, more: u64) -> io::Result<()> {
         let room = self.quota.budget().saturating_sub(self.database_bytes.load(Relaxed));
         let fits = |used: u64| Some(used + more).filter(|used| more == 0 || *used <= room);
-        let taken = self.used.fetch_update(Relaxed, Relaxed, fits);
+        let taken = self.used.try_update(Relaxed, Relaxed, fits);
         taken.map(drop).map_err(|_| io::Error::new(io::ErrorKind::StorageFull, crate::quota::QUOTA_USED_UP))
     }
 

@@ -143,7 +143,7 @@ fn a_growing_file_gives_the_same_layout_wherever_it_is_cut() {
 #[test]
 fn a_stored_layout_keeps_its_bytes() {
     let (layout, _) = Layout::learn(b"x;y\n1;2\n", true, &Options::default()).unwrap().unwrap();
-    assert_eq!(postcard::to_stdvec(&layout).unwrap(), b";\x02\x01x\x01y");
+    assert_eq!(postcard::to_vec(&layout).unwrap(), b";\x02\x01x\x01y");
 }
 
 #[test]

@@ -122,7 +122,7 @@ pub trait Stored: Serialize + DeserializeOwned {
     }
 
     fn encode(&self) -> Bytes {
-        postcard::to_extend(self, vec![VERSION]).expect("a vector takes any write").into()
+        weirgate_core::stored::write(vec![VERSION], self).into()
     }
 
     /// Each with its number. One that is damaged is reported and left out, so its file is read again.

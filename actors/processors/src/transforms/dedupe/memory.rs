@@ -125,7 +125,7 @@ impl Memory {
         };
         let entries = self.entries.range(self.entries.len() - length..).copied().collect();
         let page = Page { written_micros: session.now().as_microsecond(), entries };
-        session.set_state(&name, postcard::to_extend(&page, vec![VERSION])?);
+        session.set_state(&name, weirgate_core::stored::write(vec![VERSION], &page));
         self.pages.push_back((name, length));
         self.stored += length;
         if self.forgotten_early > 0 {

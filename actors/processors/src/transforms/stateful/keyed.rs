@@ -92,7 +92,7 @@ impl<S> Turn<'_, S> {
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(256);
     bytes.push(VERSION);
-    postcard::to_extend(value, bytes).expect("stored types have known lengths, and a vector takes any write")
+    weirgate_core::stored::write(bytes, value)
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
