@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use crate::support::{Agent, program_in, wait_until};
+use crate::support::{Agent, program, wait_until};
 
 const FLOW: &str = "processors:
   lines: { type: file_in, paths: [in.txt] }
@@ -23,8 +23,7 @@ fn a_flow_is_drawn_for_mermaid_and_for_graphviz() {
 "#;
     assert_eq!(agent.cli(&["graph", "flow.yaml"]).stdout, mermaid);
     agent.write("flow.dot", agent.cli(&["graph", "flow.yaml", "--format", "dot"]).stdout);
-    let drawn =
-        Command::new(program_in("graphviz", "dot")).arg("-Tplain").arg(agent.path("flow.dot")).output().unwrap();
+    let drawn = Command::new(program("dot")).arg("-Tplain").arg(agent.path("flow.dot")).output().unwrap();
     let drawn = String::from_utf8(drawn.stdout).unwrap();
     assert_eq!([drawn.matches("\nnode ").count(), drawn.matches("\nedge ").count()], [3, 3], "{drawn}");
 }
@@ -34,7 +33,7 @@ fn top_follows_a_running_agent_in_a_terminal_and_puts_the_terminal_back() {
     let mut agent = Agent::new(FLOW);
     agent.write("in.txt", "");
     agent.start().wait_until_running();
-    let mut terminal = Command::new(program_in("bsdutils", "script"));
+    let mut terminal = Command::new(program("script"));
     let top = format!("stty cols 120 rows 30; '{}' top; stty -a", env!("CARGO_BIN_EXE_weirgate"));
     terminal.args(["-qefc", &top]).arg(agent.path("screen")).env("WEIRGATE_DATA_DIR", agent.path("data"));
     let mut terminal = terminal.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();

@@ -40,8 +40,11 @@ fn a_gigabyte_crosses_in_32_mb_on_each_side_and_resumes_after_a_cut() {
     [&gateway, &upstream].iter().for_each(|agent| agent.write("agent.yaml", "storage: { max_size: 2 GB }"));
     start_healthy(&mut upstream, "gateways");
     gateway.start();
+    let mut most_kib = 0;
     for tenths in 1..10 {
         wait_until("another tenth has arrived", || {
+            // A debug build has three times the code, so that is left out, and a release build's 12 MB allowed for.
+            most_kib = most_kib.max(gateway.usage("RssAnon")).max(upstream.usage("RssAnon"));
             arrived(&upstream) > size / 10 * tenths || upstream.path("output").exists()
         });
         if tenths == 5 {
@@ -51,10 +54,7 @@ fn a_gigabyte_crosses_in_32_mb_on_each_side_and_resumes_after_a_cut() {
     expect_a_copy(&gateway, &upstream);
     assert_eq!(link.connections(), 2);
     assert!((size..size + size / 20).contains(&bytes_on_the_wire(&gateway)));
-    // A debug build's own code is not what is limited here.
-    for agent in [&gateway, &upstream] {
-        assert!(agent.usage("VmHWM") - agent.usage("RssFile") < 20_000, "{} KiB", agent.usage("VmHWM"));
-    }
+    assert!(most_kib < 19_000, "{most_kib} KiB");
 }
 
 #[test]

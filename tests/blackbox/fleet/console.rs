@@ -1,6 +1,6 @@
 use super::{ENDLESS, Fleet, tagged};
 use crate::support::browser::Browser;
-use crate::support::{Agent, curl, wait_for};
+use crate::support::{Agent, curl, free_port, wait_for};
 
 #[test]
 fn the_fleet_console_shows_each_device_and_follows_a_rollout() {
@@ -9,7 +9,7 @@ fn the_fleet_console_shows_each_device_and_follows_a_rollout() {
     let _strict = fleet.started_with("gw-2", "allow: {}");
     fleet.started("gw-3").stop();
     let mut console = Agent::new("");
-    console.spawn(fleet.command(&["console", "--listen", "127.0.0.1:0"]));
+    console.spawn(fleet.command(&["console", "--listen", &format!("127.0.0.1:{}", free_port())]));
     let link = wait_for("it prints its link", || Some(console.lines("stdout").first()?.rsplit(' ').next()?.to_owned()));
     assert_eq!(curl("GET", &format!("{}api/v1/fleet", link.split('#').next().unwrap()), &[], b"").status, 401);
     let browser = Browser::open(1360, 860);

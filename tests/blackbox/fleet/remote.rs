@@ -1,4 +1,3 @@
-use std::fs;
 use std::process::Stdio;
 
 use base64::Engine;
@@ -56,10 +55,11 @@ fn answer(answers: &mut Peer) -> Value {
 
 /// The variables that make a program's wall clock start in 1970.
 fn in_1970() -> [(&'static str, String); 3] {
-    let folders = fs::read_dir("/usr/lib").unwrap().flatten().map(|entry| entry.path()).chain(["/usr/lib".into()]);
-    let library = folders.map(|folder| folder.join("faketime/libfaketimeMT.so.1")).find(|path| path.exists());
-    let library = library.expect("libfaketime is installed").display().to_string();
-    [("LD_PRELOAD", library), ("FAKETIME", "@1970-01-02 00:00:00".into()), ("FAKETIME_DONT_FAKE_MONOTONIC", "1".into())]
+    [
+        ("LD_PRELOAD", crate::support::libfaketime()),
+        ("FAKETIME", "@1970-01-02 00:00:00".into()),
+        ("FAKETIME_DONT_FAKE_MONOTONIC", "1".into()),
+    ]
 }
 
 #[test]

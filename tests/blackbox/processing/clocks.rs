@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::*;
-use crate::support::{Mosquitto, Proxy, program};
+use crate::support::{Mosquitto, Proxy, libfaketime};
 
 /// `setting` is an offset in seconds, such as `+3600`.
 fn set_clock(agent: &Agent, setting: &str) {
@@ -12,13 +12,10 @@ fn set_clock(agent: &Agent, setting: &str) {
 }
 
 fn start_with_clock(agent: &mut Agent, setting: &str) {
-    program("faketime");
-    let folders = fs::read_dir("/usr/lib").unwrap().map(|entry| entry.unwrap().path());
-    let library = folders.map(|folder| folder.join("faketime/libfaketimeMT.so.1")).find(|path| path.exists()).unwrap();
     set_clock(agent, setting);
     let file = agent.path("clock");
     agent.start_with(&[
-        ("LD_PRELOAD", library.to_str().unwrap()),
+        ("LD_PRELOAD", &libfaketime()),
         ("FAKETIME_TIMESTAMP_FILE", file.to_str().unwrap()),
         ("FAKETIME_NO_CACHE", "1"),
         ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),

@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{curl, free_port, program, program_in, wait_for, wait_until};
+use super::{curl, free_port, program, wait_for, wait_until};
 
 pub const TAB: &str = "\u{e004}";
 pub const ENTER: &str = "\u{e007}";
@@ -27,7 +27,7 @@ pub struct Browser {
 impl Browser {
     pub fn open(width: u32, height: u32) -> Self {
         let (chromium, port, profile) = (program("chromium"), free_port(), TempDir::new().unwrap());
-        let mut driver = Command::new(program_in("chromium-driver", "chromedriver"));
+        let mut driver = Command::new(program("chromedriver"));
         driver.arg(format!("--port={port}")).env("TMPDIR", profile.path()).stdout(Stdio::null()).process_group(0);
         let url = format!("http://127.0.0.1:{port}");
         let mut browser = Self { driver: driver.spawn().unwrap(), session: url.clone(), width, _profile: profile };

@@ -2,6 +2,7 @@ mod agent;
 #[cfg(feature = "web")]
 pub mod browser;
 mod certificates;
+mod clock;
 #[cfg(feature = "web")]
 mod curl;
 mod lines;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 pub use self::agent::{Agent, Ran};
 pub use self::certificates::{Authority, LOOPBACK};
+pub use self::clock::libfaketime;
 #[cfg(feature = "web")]
 pub use self::curl::{Reply, curl};
 pub use self::lines::{assert_same, noise};
@@ -24,7 +26,7 @@ pub use self::mock_broker::{MockBroker, Verdict};
 pub use self::mosquitto::Mosquitto;
 pub use self::packets::{NoPacket, Packet, Packets, Publish, message, retained, text};
 pub use self::peer::Peer;
-pub use self::programs::{program, program_in};
+pub use self::programs::program;
 pub use self::proxy::Proxy;
 pub use self::server::{Server, wait_for_port};
 

@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::{ADMIN, FLOW, READER, Site};
-use crate::support::{program_in, wait_for, wait_until};
+use crate::support::{program, wait_for, wait_until};
 
 fn count(list: &Value) -> usize {
     list.as_array().unwrap().len()
@@ -23,7 +23,7 @@ fn promtool_accepts_the_metrics_and_they_count_what_happened() {
     assert!(metrics.contains("weirgate_queue_records{queue=\"dead_letters\"} 1\n"), "{metrics}");
     assert!(metrics.contains("{processor=\"lines\",event=\"empty_lines\"} 1\n"), "{metrics}");
     site.agent.write("metrics", metrics);
-    let mut promtool = Command::new(program_in("prometheus", "promtool"));
+    let mut promtool = Command::new(program("promtool"));
     let checked = promtool.args(["check", "metrics"]).stdin(File::open(site.agent.path("metrics")).unwrap());
     let checked = checked.output().unwrap();
     assert!(checked.status.success(), "{checked:?}");
