@@ -10,11 +10,13 @@ unsafe extern "C" {
     static etext: u8;
 }
 
-/// A whole number of pages wherever the advice is taken.
-const STRIPE: usize = 16 << 10;
+/// Each stripe costs the kernel a little memory, so a device's static build has fewer. Advice for less than a page is
+/// refused, which does no harm.
+const STRIPE: usize = if cfg!(target_env = "musl") { 16 << 10 } else { 8 << 10 };
+const LARGEST_PAGE: usize = 64 << 10;
 
 fn code_size() -> usize {
-    ((&raw const etext).addr() - (&raw const __executable_start).addr()) / (4 * STRIPE) * (4 * STRIPE)
+    ((&raw const etext).addr() - (&raw const __executable_start).addr()) / LARGEST_PAGE * LARGEST_PAGE
 }
 
 fn advise(offset: usize, length: usize, advice: Advice) {

@@ -120,6 +120,10 @@ pub fn command_line() -> clap::Command {
 /// Runs the `weirgate` command with these processor types.
 pub fn main(registry: Registry) -> ExitCode {
     footprint::load_code_on_demand();
+    // Parsing the command line is a run's first peak, and no other command lasts long enough to gain.
+    if std::env::args_os().any(|argument| argument == "run") {
+        footprint::map_code_in_stripes();
+    }
     let cli = Cli::parse();
     footprint::release_code();
     let Err(error) = actix::System::new().block_on(cli.execute(&Rc::new(registry))) else { return ExitCode::SUCCESS };
@@ -145,7 +149,6 @@ impl Cli {
         let out = &mut io::BufWriter::new(io::stdout());
         match self.action {
             Action::Run { flow, restart, log_level, log_format } => {
-                footprint::map_code_in_stripes();
                 let config = config()?;
                 let first = check::first_flow(&config, flow, registry)?;
                 let LogSettings { level, format } = config.settings.log;
