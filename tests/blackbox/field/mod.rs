@@ -86,12 +86,14 @@ impl Cable {
     }
 }
 
+const PYMODBUS_RELEASE: &str = "pymodbus==3.17.0";
+
 /// Its interface changes from one release to the next, so this one is installed beside the tests.
 static PYMODBUS: LazyLock<PathBuf> = LazyLock::new(|| {
-    let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("pymodbus-3.6.9");
+    let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(PYMODBUS_RELEASE.replace("==", "-"));
     if !folder.join("serial").exists() || !folder.join("pymodbus").exists() {
         let mut pip = Command::new(program("python3"));
-        pip.args(["-m", "pip", "install", "--quiet", "pymodbus==3.6.9", "pyserial==3.5", "--target"]).arg(&folder);
+        pip.args(["-m", "pip", "install", "--quiet", PYMODBUS_RELEASE, "pyserial==3.5", "--target"]).arg(&folder);
         assert!(pip.status().unwrap().success(), "the tests need pymodbus, and pip could not install it");
     }
     folder

@@ -2,9 +2,9 @@
 
 Usage: units.py tcp|rtu+tcp|rtu PORT MAP
 
-MAP is JSON: {"1": {"holding": {"100": [17254, 0]}, "late": 100}}. An address that is not in it gives exception 2,
+MAP is JSON: {"1": {"holding": {"100": [17254, 0]}, "late": 100}}. A register that is not in it gives exception 2,
 and a unit that is not in it stays silent. The second read at `late` is answered after a second and a half.
-It prints `serving`, and a line for each read and write.
+It prints `serving`, and a line for each read that is asked for and each write that is taken.
 """
 
 import asyncio
@@ -13,48 +13,57 @@ import sys
 import time
 from typing import Any
 
-from pymodbus import Framer
-from pymodbus.datastore import ModbusServerContext, ModbusSlaveContext, ModbusSparseDataBlock
+from pymodbus import FramerType
+from pymodbus.pdu import ModbusPdu
 from pymodbus.server import ModbusSerialServer, ModbusTcpServer
+from pymodbus.simulator import DataType, SimData, SimDevice
 
-TABLES = {"co": "coil", "di": "discrete", "hr": "holding", "ir": "input"}
+READS = (1, 2, 3, 4)
 
 
-class Unit(ModbusSlaveContext):
-    def __init__(self, number: str, layout: dict[str, Any]) -> None:
-        blocks = {
-            key: ModbusSparseDataBlock({int(address): words for address, words in layout.get(table, {}).items()})
-            for key, table in TABLES.items()
-        }
-        super().__init__(zero_mode=True, **blocks)
-        self.number = number
-        self.late = layout.get("late")
-        self.reads_of_late = 0
+def unit(number: str, layout: dict[str, Any]) -> SimDevice:
+    reads_of_late = 0
 
-    def getValues(self, fc_as_hex: int, address: int, count: int = 1) -> Any:
-        if fc_as_hex <= 4:
-            print(f"read {self.number} {address} {count}", flush=True)
-        if address == self.late:
-            self.reads_of_late += 1
-            if self.reads_of_late == 2:
+    def bits(table: str) -> list[SimData]:
+        runs = layout.get(table, {}).items()
+        return [SimData(int(at), values=[bool(bit) for bit in run], datatype=DataType.BITS) for at, run in runs]
+
+    def registers(table: str) -> list[SimData]:
+        return [SimData(int(at), values=run, datatype=DataType.REGISTERS) for at, run in layout.get(table, {}).items()]
+
+    async def on_access(function: int, _start: int, address: int, _count: int, _held: list[int], written: Any) -> None:
+        nonlocal reads_of_late
+        if written is not None:
+            print(f"write {number} f{function} {address} {[int(value) for value in written]}", flush=True)
+        elif address == layout.get("late"):
+            reads_of_late += 1
+            if reads_of_late == 2:
+                # It blocks the whole server, as a slow device answers nothing else meanwhile.
                 time.sleep(1.5)
-        return super().getValues(fc_as_hex, address, count)
 
-    def setValues(self, fc_as_hex: int, address: int, values: Any) -> None:
-        print(f"write {self.number} f{fc_as_hex} {address} {[int(value) for value in values]}", flush=True)
-        super().setValues(fc_as_hex, address, values)
+    tables = (bits("coil"), bits("discrete"), registers("holding"), registers("input"))
+    return SimDevice(int(number), tables, action=on_access)
+
+
+def show_read(is_sending: bool, pdu: ModbusPdu) -> ModbusPdu:
+    if not is_sending and pdu.function_code in READS:
+        print(f"read {pdu.dev_id} {pdu.address} {pdu.count}", flush=True)
+    return pdu
 
 
 async def serve(mode: str, port: str, layouts: dict[str, Any]) -> None:
-    units = {int(number): Unit(number, layout) for number, layout in layouts.items()}
-    context = ModbusServerContext(slaves=units, single=False)
+    units = [unit(number, layout) for number, layout in layouts.items()]
+    common: dict[str, Any] = {
+        "framer": FramerType.SOCKET if mode == "tcp" else FramerType.RTU,
+        "ignore_missing_devices": True,
+        "trace_pdu": show_read,
+    }
     server: ModbusSerialServer | ModbusTcpServer
     if mode == "rtu":
-        server = ModbusSerialServer(context, framer=Framer.RTU, port=port, ignore_missing_slaves=True)
+        server = ModbusSerialServer(units, port=port, **common)
     else:
-        framer = Framer.SOCKET if mode == "tcp" else Framer.RTU
-        server = ModbusTcpServer(context, framer=framer, address=("127.0.0.1", int(port)), ignore_missing_slaves=True)
-    assert await server.listen()
+        server = ModbusTcpServer(units, address=("127.0.0.1", int(port)), **common)
+    await server.serve_forever(background=True)
     print("serving", flush=True)
     await server.serving
 
