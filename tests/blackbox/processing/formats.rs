@@ -34,21 +34,25 @@ fn files_as_people_save_them_give_the_same_result_as_clean_ones() {
   lines: {type: file_in, paths: [b.jsonl], follow: false}
   whole: {type: file_in, paths: [c.json], format: whole, follow: false}
   items: {type: split, from: whole, format: json}
-  parsed: {type: parse, from: lines, format: json}
+  copy: {type: file_in, paths: [d.jsonl], format: whole, follow: false}
+  cut: {type: split, from: copy}
+  parsed: {type: parse, from: [lines, cut], format: json}
   placed: {type: lookup, from: [rows, parsed, items], table: rooms.csv, key: id}
   out: {type: stdout, from: placed}\n";
     let clean =
         [flow, "id,v\na,-1.5\n", "{\"id\":\"a\",\"v\":-1.5}\n", "[{\"id\":\"a\",\"v\":-1.5}]", "id,room\na,hall\n"];
     let mut saved = clean.map(|text| format!("\u{feff}\r\n{}\r\n", text.replace('\n', "\r\n")));
     saved[1] = "\u{feff}Meter readings;\r\nExported:;Monday\r\n;\r\nid;v\r\n;kWh\r\na;(1,5)\r\n;\r\n".into();
+    saved[2] += "  \r\n";
     saved[4] = "\u{feff}Rooms\r\n\r\nid;room\r\n\"a\"; hall\r\n".into();
     for texts in [clean.map(String::from), saved] {
         let mut agent = Agent::new("");
+        agent.write("d.jsonl", &texts[2]);
         ["flow.yaml", "a.csv", "b.jsonl", "c.json", "rooms.csv"]
             .iter()
             .zip(texts)
             .for_each(|(name, text)| agent.write(name, text));
-        assert_eq!(agent.run_job().lines("stdout"), [r#"{"id":"a","v":-1.5,"room":"hall"}"#; 3]);
+        assert_eq!(agent.run_job().lines("stdout"), [r#"{"id":"a","v":-1.5,"room":"hall"}"#; 4]);
         assert!(agent.dead_letters().is_empty());
     }
 }

@@ -97,7 +97,7 @@ impl Input {
         format!("{what} {number} is over the `max_part` of {}", ByteSize(self.max_part as u64))
     }
 
-    /// The parts between separators, or with `None` the lines. Empty ones are skipped.
+    /// The parts between separators, or with `None` the lines. Empty ones are skipped, and blank lines.
     pub fn separated(mut self, separator: Option<Bytes>) -> impl Iterator<Item = Result<Piece>> + Send {
         let (what, is_lines) = if separator.is_some() { ("part", false) } else { ("line", true) };
         let separator = separator.unwrap_or(Bytes::from_static(b"\n"));
@@ -112,7 +112,7 @@ impl Input {
                 };
                 let bare = part.strip_suffix(&*separator).unwrap_or(&part);
                 part.truncate(bare.strip_suffix(b"\r").filter(|_| is_lines).unwrap_or(bare).len());
-                if !part.is_empty() {
+                if !(if is_lines { part.trim_ascii_start() } else { &part }).is_empty() {
                     return Ok(Some(Piece::new(part)));
                 }
             }

@@ -8,6 +8,8 @@ use weirgate_core::{Text, Value, json};
 
 /// `+49301234567` is a telephone number, not a reading.
 const DIGITS_OF_A_PHONE_NUMBER: usize = 7;
+/// A word processor makes a dash of the minus.
+const MINUS_SIGNS: [char; 3] = ['-', '−', '–'];
 const GROUP_MARKS: [char; 7] = ['.', ',', '\'', '’', ' ', '\u{a0}', '\u{202f}'];
 
 /// The mark between a number's whole part and its fraction.
@@ -50,7 +52,8 @@ pub fn infer(text: &str, notation: Notation) -> Result<Value, String> {
 /// Digits that would lose something as a number: `007`, `+49301234567`, `12E345`.
 fn is_identifier(text: &str) -> bool {
     match text.as_bytes() {
-        [b'0', b'0'..=b'9', ..] => true,
+        // Loggers pad their readings, as in `021.5`.
+        [b'0', b'0'..=b'9', rest @ ..] => !rest.contains(&b'.') && !rest.contains(&b','),
         [b'+', digits @ ..] if digits.len() >= DIGITS_OF_A_PHONE_NUMBER => digits.iter().all(u8::is_ascii_digit),
         bytes => bytes.iter().all(u8::is_ascii_alphanumeric) && !bytes.iter().all(u8::is_ascii_digit),
     }
@@ -61,7 +64,7 @@ pub fn number(text: &str, notation: Notation) -> Result<Option<Value>, String> {
     // Accountants and ERP exports write a negative number as `(3.25)` or `3.25-`. `(030)` is an area code.
     let owed = text.strip_prefix('(').and_then(|inside| inside.strip_suffix(')')).or(text.strip_suffix('-'));
     let owed = owed.filter(|digits| !is_identifier(digits));
-    let unsigned = owed.or(text.strip_prefix(['-', '+', '−'])).unwrap_or(text);
+    let unsigned = owed.or(text.strip_prefix(MINUS_SIGNS).or(text.strip_prefix('+'))).unwrap_or(text);
     if !unsigned.starts_with(|first: char| first.is_ascii_digit() || first == '.') {
         return Ok(None);
     }
@@ -89,7 +92,7 @@ pub fn number(text: &str, notation: Notation) -> Result<Option<Value>, String> {
             return Err(format!("`{text}` could be {fractional} or {grouped}; set `decimal` to `point` or `comma`"));
         }
     };
-    let mut plain = Text::from(if owed.is_some() || text.starts_with(['-', '−']) { "-" } else { "" });
+    let mut plain = Text::from(if owed.is_some() || text.starts_with(MINUS_SIGNS) { "-" } else { "" });
     let significant = whole.trim_start_matches('0');
     plain.extend(significant.chars().filter(char::is_ascii_digit).chain(significant.is_empty().then_some('0')));
     plain.extend([if fraction.is_empty() { "" } else { "." }, fraction, exponent]);
@@ -134,7 +137,7 @@ mod tests {
     fn a_number_with_one_reading_is_that_number_under_any_setting() {
         let cases = "12,5=12.5 12.5=12.5 1.234,5=1234.5 1,234.5=1234.5 0,123=0.123 1234.567=1234.567 -7=-7 +7=7 .5=0.5 \
                      1.234.567=1234567 1'234.50=1234.5 1\u{202f}234,5=1234.5 1,234E+05=123400.0 1e-3=0.001 −3,5=-3.5 \
-                     (3.25)=-3.25 3,25-=-3.25 (1,234.5)=-1234.5 12-=-12 \
+                     021.5=21.5 00,500=0.5 –3.5=-3.5 (3.25)=-3.25 3,25-=-3.25 (1,234.5)=-1234.5 12-=-12 \
                      0=0 18446744073709551615=18446744073709551615 123456789012345678901234=123456789012345678901234";
         for notation in [Notation::Unknown, Notation::Stated(Decimal::Point), Notation::Stated(Decimal::Comma)] {
             for (text, expected) in cases.split(' ').filter_map(|case| case.split_once('=')) {
@@ -155,7 +158,7 @@ mod tests {
 
     #[test]
     fn what_only_resembles_a_number_stays_text() {
-        let cases = "007|+49301234567|12E345|192.168.100.200|1.2.3|31.01.2027|2027-01-31|555 123 456|1,2,3|12 kg|.|-|1.|1e|(030)|(-3)|()|3--|1-2";
+        let cases = "007|+49301234567|12E345|192.168.100.200|1.2.3|31.01.2027|01.02.2027|08:30|010.000.000.001|2027-01-31|555 123 456|1,2,3|12 kg|.|-|1.|1e|(030)|(-3)|()|3--|1-2";
         for text in cases.split('|') {
             assert_eq!(infer(text, Notation::Unknown), Ok(text.into()));
         }

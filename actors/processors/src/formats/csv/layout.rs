@@ -13,9 +13,11 @@ use crate::formats::scalar::{self, Notation};
 /// [`Layout::learn`] never asks for more text than this.
 pub const HEAD_BYTES: usize = 256 << 10;
 const SAMPLE_ROWS: usize = 64;
+/// Some loggers write a row of units, and then one that says how each value was sampled.
+const MOST_UNIT_ROWS: usize = 2;
 /// The first wins a tie: a comma turns up inside cells far more often than the others.
 const DELIMITERS: [u8; 4] = *b"\t;|,";
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+pub(super) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// Stored with a file's offset, so its fields must not change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,14 +59,19 @@ impl Layout {
                 Ok(None)
             };
         };
-        let start = match rows_below(header, &rows) {
-            [units, figures, ..] if units.is_units_of(figures) => units.end,
-            [units] if !is_final && !units.has_figures() && units.filled().any(|cell| is_unit(cell)) => {
-                return Ok(None);
-            }
-            [] if !is_final => return Ok(None),
-            _ => header.end,
-        };
+        let below = rows_below(header, &rows);
+        if !is_final && below.len() <= MOST_UNIT_ROWS && below.iter().all(Row::may_be_units) {
+            return Ok(None);
+        }
+        if options.header_line.is_none() && header.is_data_like(below.first()) {
+            let line = header.line;
+            return Err(format!(
+                "line {line} looks like data; if it is the header set `header_line`, and otherwise set `columns`"
+            ));
+        }
+        let data = below.iter().find(|row| row.has_figures()).or(below.get(1));
+        let units = below.iter().take(MOST_UNIT_ROWS).take_while(|row| data.is_some_and(|data| row.is_units_of(data)));
+        let start = units.last().unwrap_or(header).end;
         let headings = if given.is_empty() { header.cells.clone() } else { Ok(given) };
         let headings = headings.map_err(|error| format!("line {}: {error}", header.line))?;
         Ok(Some((Self { delimiter, headings }, start)))
@@ -132,18 +139,38 @@ impl Row {
 
     /// Its cells that are filled, in the columns where `data` has a number.
     fn above_numbers<'a>(&'a self, data: &'a Self) -> impl Iterator<Item = (usize, &'a Text)> + Clone {
-        let is_number = |cell: &Text| !matches!(scalar::number(cell, Notation::Unknown), Ok(None));
         self.cells()
             .iter()
             .enumerate()
             .filter(move |(at, cell)| !cell.is_empty() && data.cells().get(*at).is_some_and(is_number))
     }
 
-    /// Most of its cells must be known as units, since names such as `t` and `h` are units too.
+    fn lacks_first_cell(&self) -> bool {
+        self.cells().first().is_some_and(Text::is_empty)
+    }
+
+    fn may_be_units(&self) -> bool {
+        !self.has_figures() && (self.lacks_first_cell() || self.filled().any(|cell| is_unit(cell)))
+    }
+
+    /// Most of its cells must be known as units, since names such as `t` and `h` are units too. Any words will do
+    /// that stand only above numbers, in a row without the time or name that the data starts with.
     fn is_units_of(&self, data: &Self) -> bool {
         let strangers = self.filled().filter(|cell| !is_unit(cell) && !goes_with_units(cell)).count();
         let units = self.above_numbers(data).filter(|(_, cell)| is_unit(cell)).count();
-        !self.has_figures() && (units > 2 * strangers || (self.cells.is_ok() && self.filled().all(|cell| cell == "-")))
+        let words = self.above_numbers(data).filter(|(_, cell)| !is_no_value(cell)).count();
+        let only_explains = self.lacks_first_cell() && !data.lacks_first_cell() && words == self.filled().count();
+        let is_rule = self.cells.is_ok() && self.filled().all(|cell| cell.trim_start_matches(['-', '=']).is_empty());
+        !self.has_figures() && (units > 2 * strangers || only_explains || is_rule)
+    }
+
+    /// A heading that is a figure is a year, or else some column changes its kind below the header.
+    fn is_data_like(&self, below: Option<&Self>) -> bool {
+        let is_year = |cell: &Text| cell.parse::<u16>().is_ok_and(|year| (1950..2100).contains(&year));
+        let kind = |cell: &Text| (is_figure(cell), is_number(cell));
+        let mut columns = self.cells().iter().zip(below.map_or(&[][..], Self::cells));
+        self.filled().any(|cell| is_figure(cell) && !is_year(cell))
+            && columns.all(|(own, other)| is_no_value(own) || is_no_value(other) || kind(own) == kind(other))
     }
 
     fn is_all_figures(&self) -> bool {
@@ -151,8 +178,12 @@ impl Row {
     }
 }
 
+fn is_number(cell: &Text) -> bool {
+    !matches!(scalar::number(cell, Notation::Unknown), Ok(None))
+}
+
 /// A number, date or time: something that is seldom a column's name.
-fn is_figure(cell: &str) -> bool {
+pub(super) fn is_figure(cell: &str) -> bool {
     cell.contains(|it: char| it.is_ascii_digit())
         && cell.chars().all(|it| it.is_ascii_digit() || "+-.,:/ TZ()".contains(it))
         && !cell.starts_with(['T', 'Z'])
@@ -215,8 +246,12 @@ fn find_header(rows: &[Row], is_final: bool) -> Result<Option<&Row>, String> {
         (true, None, _) if !is_final => Ok(None),
         (true, Some(true), _) | (true, Some(_), true) | (false, Some(true), true) => Ok(Some(rival)),
         (false, ..) | (true, None, _) => Ok(Some(top)),
-        _ => Err(format!("the header could be line {} or line {}; set `header_line`", top.line, rival.line)),
+        _ => Err(doubt(top, rival)),
     }
+}
+
+fn doubt(top: &Row, rival: &Row) -> String {
+    format!("the header could be line {} or line {}; set `header_line`", top.line, rival.line)
 }
 
 fn rows_below<'a>(row: &Row, rows: &'a [Row]) -> &'a [Row] {
@@ -228,7 +263,16 @@ fn below_notes<'a>(top: &'a Row, rows: &'a [Row], is_final: bool) -> Result<Opti
     let below = rows_below(top, rows);
     let is_note = |row: &Row| row.filled().next().is_some_and(|first| first.ends_with(':') || first.starts_with('#'));
     let Some(first) = below.iter().position(|row| row.has_figures() && !is_note(row)) else {
-        return Ok(Some(top).filter(|_| is_final || !is_note(top) || below.len() > 8));
+        if !is_final && below.len() <= 8 && (is_note(top) || top.has_figures()) {
+            return Ok(None);
+        }
+        // With no numbers to go by, `Exported:,Monday` or `# site, north` may as well be the header.
+        let is_remark = match top.cells() {
+            [first, second, ..] => first.starts_with("# ") || (first.ends_with(':') && !second.ends_with(':')),
+            _ => false,
+        };
+        let rival = below.iter().find(|row| is_remark && !is_note(row));
+        return rival.map_or(Ok(Some(top)), |rival| Err(doubt(top, rival)));
     };
     let (data, rest) = (&below[first], &below[first + 1..]);
     let Some(rival) = below[..first].iter().rfind(|row| !row.is_units_of(data)) else { return Ok(Some(top)) };
@@ -246,6 +290,6 @@ fn below_notes<'a>(top: &'a Row, rows: &'a [Row], is_final: bool) -> Result<Opti
     }
     match is_note(top) || top.has_figures() || rival.follows_gap || top.filled().count() != rival.width() {
         true => Ok(Some(rival)),
-        false => Err(format!("the header could be line {} or line {}; set `header_line`", top.line, rival.line)),
+        false => Err(doubt(top, rival)),
     }
 }

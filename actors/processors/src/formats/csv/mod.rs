@@ -15,6 +15,7 @@ use weirgate_core::settings::parse_text;
 use weirgate_core::{Map, Text, Value};
 
 use self::cells::Cutter;
+use self::layout::BYTE_ORDER_MARK;
 pub use self::layout::{HEAD_BYTES, Layout};
 use super::scalar::{self, Decimal, Notation};
 
@@ -38,7 +39,7 @@ macro_rules! with_csv_settings {
             /// Fields that stay text even where they look like numbers.
             #[serde(default)]
             text_fields: Vec<String>,
-            /// CSV: what becomes of a row that starts with `Total`, `Sum` or the like. By default it fails.
+            /// CSV: what becomes of a row of totals or a note below the header. By default it fails, and `lookup` keeps it.
             totals: Option<$crate::formats::csv::Totals>,
         }
 
@@ -114,6 +115,8 @@ pub struct Table {
     columns: Vec<Column>,
     notation: Notation,
     totals: Totals,
+    /// The last row was the header over again, so its units may come next.
+    follows_header: bool,
 }
 
 impl Table {
@@ -131,6 +134,7 @@ impl Table {
             notation: Notation::stated_or(options.decimal, unstated),
             // Rows without a header come from a device, which adds nothing up.
             totals: options.totals.unwrap_or(if options.columns.is_empty() { Totals::Fail } else { Totals::Keep }),
+            follows_header: false,
         }
     }
 
@@ -142,18 +146,24 @@ impl Table {
     /// One row, with or without its line end, as a map. `None` for an empty row or the header over again.
     /// Empty and absent cells are null. The error is a reason that lacks only the line.
     pub fn decode(&mut self, row: &[u8]) -> Result<Option<Value>, String> {
-        let cells = self.cutter.cut(row)?;
-        let headings = self.columns.iter().map(|column| column.heading.as_str());
-        if cells.clone().all(str::is_empty) || (self.columns.len() > 1 && cells.clone().eq(headings)) {
+        // Files that were joined bring their marks along.
+        let cells = self.cutter.cut(row.strip_prefix(BYTE_ORDER_MARK).unwrap_or(row))?;
+        let mut filled = cells.clone().filter(|cell| !cell.is_empty());
+        let Some(label) = filled.next() else { return Ok(None) };
+        let is_table = self.columns.len() > 1;
+        let is_header = is_table && cells.clone().eq(self.columns.iter().map(|column| column.heading.as_str()));
+        let follows_header = std::mem::replace(&mut self.follows_header, is_header);
+        if is_header || (follows_header && trimmings::are_units(cells.clone())) {
             return Ok(None);
         }
-        let mut filled = cells.clone().filter(|cell| !cell.is_empty());
-        if let Some(label) = filled.next().filter(|label| self.totals != Totals::Keep && trimmings::is_total(label))
-            && self.columns.len() > 1
-            && filled.all(|cell| cell.contains(|it: char| it.is_ascii_digit()) || trimmings::is_no_value(cell))
-        {
-            let reason = format!("`{label}` looks like a row of totals; set `totals` to `skip` or `keep`");
-            return if self.totals == Totals::Skip { Ok(None) } else { Err(reason) };
+        if is_table && self.totals != Totals::Keep {
+            let is_sum = |cell: &str| cell.contains(|it: char| it.is_ascii_digit()) || trimmings::is_no_value(cell);
+            let is_total = trimmings::is_total(label) && filled.all(is_sum);
+            if is_total || trimmings::is_note(label, cells.clone().nth(1).is_none()) {
+                let what = if is_total { "a row of totals" } else { "a note" };
+                let reason = format!("`{label:.40}` looks like {what}; set `totals` to `skip` or `keep`");
+                return if self.totals == Totals::Skip { Ok(None) } else { Err(reason) };
+            }
         }
         let (mut cells, mut fields) = (cells.fuse(), Vec::with_capacity(self.columns.len()));
         for column in &self.columns {

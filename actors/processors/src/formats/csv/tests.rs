@@ -50,6 +50,12 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
         "Plant,north\n,\nid,temp\na,12.5\nb,7\n",
         "Boiler room, north side, all sensors\nid,temp\na,12.5\nb,7\n",
         "id,temp\na,12.5\nid,temp\nb,7\n",
+        "\u{feff}id,temp\n,°C\na,12.5\n\u{feff}id,temp\n,°C\nb,7\n",
+        "id,temp\n,Celsius\na,12.5\nb,7\n",
+        "id,temp\nUnit,deg C\na,12.5\nb,7\n",
+        "id,temp\n[-],[m3/h]\na,12.5\nb,7\n",
+        "id,temp\n---,-----\na,12.5\nb,7\n",
+        "id,temp\na,012.5\nb,7\n",
     ] {
         assert_eq!(read(text), r#"{"id":"a","temp":12.5} {"id":"b","temp":7}"#, "{text:?}");
     }
@@ -166,4 +172,50 @@ fn a_first_row_without_readings_is_data_and_a_second_row_of_names_is_pointed_out
     assert_eq!(read("id,t\na,n/a\nb,7\n"), r#"{"id":"a","t":"n/a"} {"id":"b","t":7}"#);
     assert_eq!(read("id,t\na,open\nb,7\nc,open\n"), r#"{"id":"a","t":"open"} {"id":"b","t":7} {"id":"c","t":"open"}"#);
     assert_eq!(read("Plant,north\nid,t\nb,7\n"), "the header could be line 1 or line 2; set `header_line`");
+}
+
+#[test]
+fn a_loggers_four_line_header_is_read_wherever_the_file_is_cut() {
+    let text = "TOA5,mast,CR1000,123,Std.32\nTIMESTAMP,RECORD,T,RH\nTS,RN,degC,%\n,,Avg,Smp\n08:00,1,21.5,40\n";
+    assert_eq!(read(text), r#"{"TIMESTAMP":"08:00","RECORD":1,"T":21.5,"RH":40}"#);
+    for cut in 0..text.len() {
+        assert_eq!(Layout::learn(&text.as_bytes()[..cut], false, &Options::default()), Ok(None), "{cut}");
+    }
+}
+
+#[test]
+fn the_first_row_of_a_file_without_a_header_is_not_taken_for_one() {
+    for text in ["a,21.5,ok\nb,22,ok\n", "2027-01-04 08:00;pump;n/a\n2027-01-04 08:01;pump;2,5\n", "pump,7"] {
+        assert_eq!(
+            read(text),
+            "line 1 looks like data; if it is the header set `header_line`, and otherwise set `columns`"
+        );
+    }
+    assert_eq!(read("time,1,2\n08:00,5,6\n"), r#"{"time":"08:00","1":5,"2":6}"#);
+    assert_eq!(read("id,2027-01-04\na,5\n"), r#"{"id":"a","2027-01-04":5}"#);
+    let options = Options { header_line: Some(1), ..Options::default() };
+    assert_eq!(read_with(b"room,1\nhall,5\n", &options), r#"{"room":"hall","1":5}"#);
+}
+
+#[test]
+fn a_remark_above_a_table_without_numbers_is_pointed_out() {
+    for remark in ["Exported:,Monday", "# logger, north"] {
+        let text = format!("{remark}\nid,door\na,open\n");
+        assert_eq!(read(&text), "the header could be line 1 or line 2; set `header_line`");
+    }
+    assert_eq!(read("Id:,Door:\na,open\n"), r#"{"Id:":"a","Door:":"open"}"#);
+}
+
+#[test]
+fn a_summary_or_a_note_below_the_data_is_no_record() {
+    let skipping = Options { totals: Some(Totals::Skip), ..Options::default() };
+    for footer in ["Total (kWh),1", "Average,1", "Max.,1", "End of report", "# restarted, twice", "```", "\u{1a}"] {
+        let text = format!("id,kwh\na,1\n{footer}\n");
+        assert!(read(&text).ends_with("set `totals` to `skip` or `keep`"), "{footer}");
+        assert_eq!(read_with(text.as_bytes(), &skipping), r#"{"id":"a","kwh":1}"#);
+    }
+    assert_eq!(
+        read("id,kwh\nTotal yield,1\npump-3\nBoiler room,\n"),
+        r#"{"id":"Total yield","kwh":1} {"id":"pump-3","kwh":null} {"id":"Boiler room","kwh":null}"#
+    );
 }

@@ -17,7 +17,7 @@ use super::field_path::FieldPath;
 use super::split::MAX_PART;
 use super::stateful::Key;
 use crate::formats::charset::Charset;
-use crate::formats::csv::with_csv_settings;
+use crate::formats::csv::{Totals, with_csv_settings};
 use crate::formats::parts::Input;
 
 /// The table is held in memory, where it takes several times its size.
@@ -100,6 +100,8 @@ impl LookupSettings {
         let columns =
             if self.column.is_empty() { self.key.names().map(String::from).collect() } else { self.column.clone() };
         options.text_fields.extend(columns.clone());
+        // Nothing adds these rows up, so a total or a note is only a key that no record has.
+        options.totals.get_or_insert(Totals::Keep);
         let mut rows = Rows::new();
         for row in
             Input::open(&text.into(), &Map::default(), MAX_PART, importer, self.encoding)?.rows(Arc::new(options))

@@ -19,7 +19,7 @@ fn look_up(table: impl AsRef<[u8]>, more: &str, input: &str) -> String {
 
 #[test]
 fn a_table_as_a_spreadsheet_saves_it_is_matched_as_text() {
-    let table = b"Meters;;\r\nid;room;scale\r\n007;K\xfcche;1,5\r\n7;Hall;2\r\n;;\r\n";
+    let table = b"Meters;;\r\nid;room;scale\r\n007;K\xfcche;1,5\r\n7;Hall;2\r\n;;\r\nTotal;;3,5\r\nEnd of list\r\n";
     assert_eq!(
         look_up(table, "key: id, encoding: windows-1252", r#"{"id":"007"} {"id":7.0,"room":0} {"id":8} {}"#),
         r#"{"id":"007","room":"Küche","scale":1.5} {"id":7.0,"room":"Hall","scale":2} the table has no row for `8` in `id`: the record has no `id`"#

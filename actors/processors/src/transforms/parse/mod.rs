@@ -238,7 +238,7 @@ impl Parse {
                 });
                 Ok(Map::from_distinct(fields.collect::<Result<_, String>>()?).into())
             }
-            _ => json::parse(bytes).or_else(|error| text().and(Err(error))),
+            _ => json::parse(bytes).or_else(|error| text().and_then(|text| Err(error + json_hint(text)))),
         }
     }
 
@@ -284,4 +284,17 @@ fn number(text: &str, notation: Notation) -> Result<Value, String> {
     // The standard parser knows `nan` and `inf`, which is how a sensor says that it has no reading.
     let non_finite = || text.parse::<f64>().ok().map(Value::Float);
     scalar::number(text, notation)?.or_else(non_finite).ok_or_else(|| format!("`{text:.40}` is not a number"))
+}
+
+/// The parser says only where it stopped.
+fn json_hint(text: &str) -> &'static str {
+    let text = text.trim();
+    match text.as_bytes() {
+        [] => "; the content is empty",
+        [b'/' | b'#' | b'`', ..] => "; JSON has no comments or code fences",
+        [b'[' | b']' | b'{' | b'}'] | [.., b','] => "; if one value spans several lines, read the file as a `whole`",
+        _ if text.contains("}\n{") || text.contains("}\r\n{") => "; for JSON Lines, `split` it first",
+        _ if text.contains("}\r{") => "; its lines end in CR alone, so `split` it with `separator: \"\\r\"`",
+        _ => "",
+    }
 }

@@ -91,3 +91,16 @@ fn text_in_another_encoding_is_read_and_a_failed_row_can_be_retried() {
     let retried = parse("{ format: csv, encoding: latin1, decimal: point }", emitted.on("failure")[0].clone());
     assert_eq!([&emitted.texts("success")[0], &retried], [r#"{"Küche":"a","n":1}"#, r#"{"Küche":"b","n":1.234}"#]);
 }
+
+#[test]
+fn json_in_the_wrong_shape_is_refused_with_the_cause() {
+    for (text, cause) in [
+        (" ", "is empty"),
+        ("// pumps\n{}", "no comments"),
+        ("{\"a\":1},", "spans several lines"),
+        ("{}\r\n{}\r\n", "for JSON Lines"),
+        ("{}\r{}\r", "CR alone"),
+    ] {
+        assert!(parse("format: json", record(text)).contains(cause), "{text:?}");
+    }
+}
