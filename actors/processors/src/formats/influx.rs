@@ -99,7 +99,8 @@ fn take_value(rest: &mut &str) -> Result<Value, String> {
 /// Writes one line, part by part, in their order. What it is given can never start another part or line.
 pub struct Line<'a> {
     out: &'a mut String,
-    has_fields: bool,
+    /// Where the measurement and tags end, once there is a field.
+    series_end: Option<usize>,
 }
 
 impl<'a> Line<'a> {
@@ -108,7 +109,7 @@ impl<'a> Line<'a> {
             return Err(format!("`{measurement:.40}` cannot name a measurement"));
         }
         write_name(measurement, IN_MEASUREMENT, out)?;
-        Ok(Self { out, has_fields: false })
+        Ok(Self { out, series_end: None })
     }
 
     /// One that is null or empty is left out.
@@ -131,7 +132,8 @@ impl<'a> Line<'a> {
             Value::List(items) => return items.iter().enumerate().try_for_each(|(at, item)| part(&at, item)),
             _ => {}
         }
-        let mark = if std::mem::replace(&mut self.has_fields, true) { ',' } else { ' ' };
+        let mark = if self.series_end.is_some() { ',' } else { ' ' };
+        self.series_end.get_or_insert(self.out.len());
         self.start(mark, name)?;
         match (value, value.as_integer().filter(|number| is_integer(name) || number.unsigned_abs() > EXACT_FLOATS)) {
             (Value::Int(_), Some(number)) => _ = write!(self.out, "{number}i"),
@@ -146,15 +148,14 @@ impl<'a> Line<'a> {
         Ok(())
     }
 
-    pub fn end(self, time: Timestamp, precision: Precision) -> Result<(), String> {
-        if !self.has_fields {
-            return Err("a line needs a field that is not null".into());
-        }
+    /// Gives the place in the text where its measurement and tags end.
+    pub fn end(self, time: Timestamp, precision: Precision) -> Result<usize, String> {
+        let series_end = self.series_end.ok_or("a line needs a field that is not null")?;
         let nanos =
             i64::try_from(time.as_nanosecond()).map_err(|_| format!("line protocol cannot hold the time {time}"))?;
         self.out.push(' ');
         Value::Int(nanos.div_euclid(precision.nanos() as i64)).write_text(self.out);
-        Ok(())
+        Ok(series_end)
     }
 
     fn start(&mut self, mark: char, name: &str) -> Result<(), String> {

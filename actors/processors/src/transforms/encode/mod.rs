@@ -2,6 +2,7 @@
 mod tests;
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -10,7 +11,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use weirgate_core::expr::to_time;
 use weirgate_core::settings::{Description, Emits, Objections};
-use weirgate_core::{Content, Expression, Map, Record, Session, Settings, Template, Transform, Value, json};
+use weirgate_core::{Content, Expression, Map, Record, Session, Settings, Template, Timestamp, Transform, Value, json};
 
 use crate::formats::csv::Delimiter;
 use crate::formats::influx::{Line, Precision};
@@ -189,17 +190,25 @@ impl EncodeSettings {
     }
 
     fn influx(&self, value: &Value, record: &Record) -> Result<String, String> {
-        let mut out = String::with_capacity(128);
-        for (at, row) in rows_of(value)?.into_iter().enumerate() {
+        let (rows, mut out, mut undated) = (rows_of(value)?, String::with_capacity(128), HashSet::new());
+        for (at, row) in rows.iter().copied().enumerate() {
             out.extend((at > 0).then_some('\n'));
             let item =
                 Record { content: Value::Map(row.clone()).into(), attributes: record.attributes.clone(), ..*record };
-            self.line(row, &item, &mut out)?;
+            let start = out.len();
+            let (series_end, time) = self.line(row, &item, &mut out)?;
+            // The database would keep only the last of them.
+            if rows.len() > 1 && time == record.time && !undated.insert(out[start..series_end].to_owned()) {
+                return Err("two points have the same tags and no time of their own, so one would replace the other; \
+                            set `time` to a field, or `encode` before `merge`"
+                    .into());
+            }
         }
         Ok(out)
     }
 
-    fn line(&self, row: &Map, record: &Record, out: &mut String) -> Result<(), String> {
+    /// Gives where its measurement and tags end, and its time.
+    fn line(&self, row: &Map, record: &Record, out: &mut String) -> Result<(usize, Timestamp), String> {
         let mut time = self.time.as_ref().map(|time| time.eval(record)).transpose()?;
         let mut line;
         if let Some(measurement) = &self.measurement {
@@ -221,10 +230,8 @@ impl EncodeSettings {
             part("fields").iter().try_for_each(|(name, value)| line.field(name, value, &|_| true))?;
             time = time.or(row.get("time").map(Cow::Borrowed));
         }
-        line.end(
-            time.map_or(Ok(record.time), |time| to_time(&time, &TimeZone::UTC))?,
-            self.precision.unwrap_or_default(),
-        )
+        let time = time.map_or(Ok(record.time), |time| to_time(&time, &TimeZone::UTC))?;
+        Ok((line.end(time, self.precision.unwrap_or_default())?, time))
     }
 }
 

@@ -118,3 +118,17 @@ fn line_protocol_is_read_a_record_a_line_and_written_back_the_same() {
 fn raw_writes_what_an_expression_has_packed() {
     assert_eq!(through::<Encode>("{ format: raw, value: \"v | pack('u16le')\" }", parsed(r#"{"v":16961}"#)), "AB");
 }
+
+#[test]
+fn points_that_would_replace_each_other_are_refused() {
+    let lines = |more, json| {
+        through::<Encode>(
+            &format!("{{ format: influx, measurement: m, tags: id, precision: s, {more} }}"),
+            parsed(json),
+        )
+    };
+    let twice = r#"[{"id":"a","t":1,"v":1},{"id":"a","t":2,"v":2}]"#;
+    assert!(lines("", twice).contains("one would replace the other"));
+    assert_eq!(lines("time: t", twice), "m,id=a v=1 1\nm,id=a v=2 2");
+    assert_eq!(lines("", r#"[{"id":"a","v":1},{"id":"b","v":2}]"#), "m,id=a v=1 1800000000\nm,id=b v=2 1800000000");
+}
