@@ -28,6 +28,8 @@ fn times_are_read_as_devices_write_them() {
         '2027-07-15T09:00:00' | to_time('Europe/Berlin') => "2027-07-15T07:00:00Z"
         '2027-07-15T09:00:00+01:00' | to_time('Europe/Berlin') => "2027-07-15T08:00:00Z"
         '15.01.2027 09:00' | to_time('%d.%m.%Y %H:%M', 'Europe/Berlin') => "2027-01-15T08:00:00Z"
+        '15.01.27 09:00' | to_time('%d.%m.%Y %H:%M') => ! write `%y`
+        '15.01.27 09:00' | to_time('%d.%m.%y %H:%M') => "2027-01-15T09:00:00Z"
         '01/02/2027' | to_time => ! `| to_time(format)` reads others
         attr.time | unix => 1800000000
         attr.time | add_time('-90m') | floor_time('1h') => "2027-01-15T06:00:00Z"

@@ -68,8 +68,13 @@ pub fn convert(value: &Value, arguments: &[Value]) -> Applied {
     let (text, zone) = (value.to_string(), zone(arguments.get(1))?);
     let read =
         |parts: strtime::BrokenDownTime| parts.to_timestamp().or_else(|_| zone.to_timestamp(parts.to_datetime()?));
-    let time = strtime::parse(how, &text).and_then(read);
-    time.map(Value::from).map_err(|error| format!("`{text:.40}` is not a time like `{how}`: {error}"))
+    let refusal = |reason: &dyn std::fmt::Display| format!("`{text:.40}` is not a time like `{how}`: {reason}");
+    let parts = strtime::parse(how, &text).map_err(|error| refusal(&error))?;
+    // `%Y` would take 27 for the year 27.
+    if parts.year().is_some_and(|year| year < 100) {
+        return Err(refusal(&"write `%y` for a year of two digits"));
+    }
+    read(parts).map(Value::from).map_err(|error| refusal(&error))
 }
 
 pub fn strftime(time: &Value, arguments: &[Value]) -> Applied {
