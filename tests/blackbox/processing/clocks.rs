@@ -99,3 +99,12 @@ fn after_a_jump_of_eight_hours_and_back_windows_go_on_and_count_every_record() {
     );
     assert_eq!(agent.processor("step")["counters"]["realigned"], 1);
 }
+
+#[test]
+fn a_reading_whose_window_has_closed_is_counted_as_late_and_kept() {
+    let mut agent = following("type: window, size: 10s, time: 1700000000 + this, fields: {n: count()}");
+    agent.write("in.jsonl", "1\n2\n11\n3\n");
+    assert_eq!(wait_for_output(agent.start(), 1)[0]["n"], 2);
+    wait_until("it is counted", || agent.processor("step")["counters"]["late"] == 1);
+    wait_until("it is a dead letter", || agent.queued("dead_letters") == 1);
+}

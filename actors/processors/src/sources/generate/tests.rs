@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use weirgate_core::testing::{Bench, START, check, settings};
+use weirgate_core::testing::{Bench, START, check, context, settings};
 use weirgate_core::{Clock, Timestamp};
 
 use super::*;
@@ -77,6 +77,17 @@ async fn a_time_of_day_is_in_utc_and_is_not_repeated_when_the_clock_is_set_back(
     let first = daily.wait(&running_clock(START), None).await.unwrap();
     assert_eq!(first.to_string(), "2027-01-15T08:30:00Z");
     assert_eq!(daily.wait(&running_clock(START), Some(first)).await.unwrap().to_string(), "2027-01-16T08:30:00Z");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_daily_job_that_has_run_is_not_repeated_after_a_restart_with_the_clock_set_back() {
+    let mut bench = Generating::new("{ cron: 30 8 * * *, content: '{{ attr.time }}' }");
+    for day in [15, 16] {
+        let (ports, state) = (bench.settings.describe().ports, bench.session.state().clone());
+        bench.session = Session::new(context(running_clock(START)), &ports, state);
+        let mut source = bench.open().unwrap();
+        assert_eq!(read(&mut bench, &mut source).await.0, [format!("2027-01-{day}T08:30:00Z")]);
+    }
 }
 
 #[test]
