@@ -57,14 +57,32 @@ fn the_raw_read_command_shows_each_order_and_names_an_exception() {
 
 #[test]
 fn an_illegal_address_costs_only_its_own_field() {
-    let units = Units::start("tcp", &json!({ "1": { "holding": { "100": [1], "500": [5] } } }));
-    for max_gap in [0, 10] {
+    for (setting, first_request) in [("", "1 100 1"), ("max_gap: 10,", "1 100 3")] {
+        let units = Units::start("tcp", &json!({ "1": { "holding": { "100": [1], "500": [5] } } }));
         let fields = "fields: { a: { address: 100 }, b: { address: 102 }, c: { address: 500 } }";
-        let agent = polling(&units, &format!("timeout: 10s, max_gap: {max_gap}, {fields}"));
+        let agent = polling(&units, &format!("timeout: 10s, {setting} {fields}"));
         assert_eq!(printed(&agent, 2)[..2], [r#"{"unit":1,"a":1,"b":null,"c":5}"#; 2]);
         assert_eq!(problem(&agent), "unit 1: b: exception 2 (illegal address)");
         assert_eq!(agent.log().matches("illegal address").count(), 1, "it is logged once");
+        assert_eq!(units.seen("read")[0], first_request);
     }
+}
+
+#[test]
+fn each_unit_has_its_own_alarm_and_deadband_without_a_key() {
+    let units = Units::start("tcp", &json!({ "1": { "holding": { "0": [90] } }, "2": { "holding": { "0": [20] } } }));
+    let mut agent = Agent::new(&format!(
+        "processors:
+          input: {{ type: modbus_in, {}, every: 20ms, timeout: 10s, units: [1, 2], fields: {{ t: {{ address: 0 }} }} }}
+          changed: {{ type: deadband, from: input }}
+          hot: {{ type: alarm, from: input, when: t > 80, hold: 300ms }}
+          raised: {{ type: set, from: hot, keep: [unit, state] }}
+          show: {{ type: stdout, from: [changed, raised] }}",
+        units.bus()
+    ));
+    let mut lines = printed(agent.start(), 3);
+    lines.sort();
+    assert_eq!(lines, [r#"{"unit":1,"state":"raised"}"#, r#"{"unit":1,"t":90}"#, r#"{"unit":2,"t":20}"#]);
 }
 
 #[test]

@@ -28,7 +28,7 @@ pub struct AlarmSettings {
     clear_hold: Period,
     /// Raises an alarm when no record has come for this long. The next record clears it.
     silence: Option<Period>,
-    /// Each value has an alarm of its own. By default each topic has.
+    /// Each value has an alarm of its own. By default each topic or Modbus unit has.
     key: Option<Key>,
     /// The most keys to watch at once. A record with one more fails.
     #[serde(default = "max_keys")]
@@ -108,7 +108,7 @@ impl Rule for AlarmSettings {
     type Shape = ();
 
     fn grouping(&self) -> (Grouping<'_>, NonZeroU32) {
-        (Grouping::of(&self.key, Grouping::ByTopic), self.max_keys)
+        (Grouping::of(&self.key, Grouping::ByDevice), self.max_keys)
     }
 
     fn shape(&self) {}

@@ -26,7 +26,7 @@ pub struct DeadbandSettings {
     fields: IndexMap<Watched, Band>,
     /// After this long without a report, the newest reading is passed on even if nothing has changed.
     heartbeat: Option<Period>,
-    /// Each value is compared by itself. By default each topic is.
+    /// Each value is compared by itself. By default each topic or Modbus unit is.
     key: Option<Key>,
     /// The most keys to remember. Beyond it the longest unseen are forgotten, and their next record passes.
     #[serde(default = "max_keys")]
@@ -146,7 +146,7 @@ impl Rule for DeadbandSettings {
     type Shape = Vec<String>;
 
     fn grouping(&self) -> (Grouping<'_>, NonZeroU32) {
-        (Grouping::of(&self.key, Grouping::ByTopic), self.max_keys)
+        (Grouping::of(&self.key, Grouping::ByDevice), self.max_keys)
     }
 
     fn shape(&self) -> Vec<String> {

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
-use weirgate_core::{Expression, Map, Record, Text};
+use weirgate_core::{Expression, Map, Record, Text, Value};
 
 pub const TOPIC: &str = "topic";
 
@@ -43,9 +43,14 @@ pub fn max_keys() -> NonZeroU32 {
 #[derive(Clone, Copy)]
 pub enum Grouping<'a> {
     By(&'a Key),
-    /// Records with no topic are one group.
-    ByTopic,
+    /// By topic or else by Modbus unit. Records with neither are one group.
+    ByDevice,
     Together,
+}
+
+fn device_of(record: &Record) -> Option<(&'static str, &Value)> {
+    let attribute = |name| Some((name, record.attributes.get(name)?));
+    attribute(TOPIC).or_else(|| attribute("unit").filter(|(_, unit)| unit.as_integer().is_some()))
 }
 
 impl<'a> Grouping<'a> {
@@ -57,10 +62,10 @@ impl<'a> Grouping<'a> {
     pub fn id(self, record: &Record) -> Result<u128, String> {
         match self {
             Self::By(key) => key.0.iter().try_fold(0_u128, |id, (_, part)| Ok(id.wrapping_mul(31) ^ part.key(record)?)),
-            Self::ByTopic => {
-                let topic = record.attributes.get(TOPIC).and_then(|topic| topic.as_str());
-                Ok(topic.map_or(0, |topic| twox_hash::XxHash3_128::oneshot(topic.as_bytes())))
-            }
+            Self::ByDevice => Ok(device_of(record).map_or(0, |(_, device)| match device.as_integer() {
+                Some(unit) => unit as u128,
+                None => device.as_str().map_or(0, |topic| twox_hash::XxHash3_128::oneshot(topic.as_bytes())),
+            })),
             Self::Together => Ok(0),
         }
     }
@@ -71,7 +76,7 @@ impl<'a> Grouping<'a> {
             Self::By(key) => {
                 key.0.iter().map(|(name, part)| Ok((name.clone(), part.eval(record)?.into_owned()))).collect()
             }
-            Self::ByTopic => Ok(record.attributes.get(TOPIC).map(|topic| (TOPIC, topic.clone())).into_iter().collect()),
+            Self::ByDevice => Ok(device_of(record).map(|(name, device)| (name, device.clone())).into_iter().collect()),
             Self::Together => Ok(Map::default()),
         }
     }
@@ -80,7 +85,7 @@ impl<'a> Grouping<'a> {
     pub fn source(self) -> String {
         match self {
             Self::By(key) => key.0.iter().map(|(_, part)| part.source()).collect::<Vec<_>>().join("\n"),
-            Self::ByTopic | Self::Together => String::new(),
+            Self::ByDevice | Self::Together => String::new(),
         }
     }
 }

@@ -23,7 +23,7 @@ pub struct SampleSettings {
     /// With `every`: which record of a period passes.
     #[serde(default)]
     keep: Keep,
-    /// Each value is sampled by itself. By default each topic is.
+    /// Each value is sampled by itself. By default each topic or Modbus unit is.
     key: Option<Key>,
     /// The most keys to remember. Beyond it the longest unseen are forgotten, and start afresh.
     #[serde(default = "max_keys")]
@@ -73,7 +73,7 @@ impl Rule for SampleSettings {
     type Shape = bool;
 
     fn grouping(&self) -> (Grouping<'_>, NonZeroU32) {
-        (Grouping::of(&self.key, Grouping::ByTopic), self.max_keys)
+        (Grouping::of(&self.key, Grouping::ByDevice), self.max_keys)
     }
 
     fn shape(&self) -> bool {
