@@ -46,7 +46,8 @@ fn an_admin_walks_every_screen_and_markup_in_a_record_stays_text() {
     browser.sees(".box", "stopped");
     feed(&site);
     browser.sees(".box", "1 queued");
-    browser.sees(".notice", "<b id=injected>");
+    browser.sees(".notice code", "<b id=injected>");
+    browser.sees(".notice", "plainIt is stopped");
     browser.inspect("flow");
     browser.click("button", "Start");
     wait_until("it is sent", || site.agent.lines("mild.txt").len() == 2);
@@ -98,7 +99,7 @@ fn an_admin_walks_every_screen_and_markup_in_a_record_stays_text() {
     open(&browser, "Editor");
     browser.type_into("textarea", "  calm: { type: filtre, from: noted, when: temp < 30 }");
     browser.sees(".lines .error mark", "filtre");
-    browser.sees(".bubble", "did you mean `filter`");
+    browser.sees(".bubble", "did you mean filter?");
     browser.inspect("editor-mistake");
     // The editor indents each new line itself.
     let edited = flow().replace("30", "10").replace("\n  ", "\n");
@@ -116,6 +117,7 @@ fn an_admin_walks_every_screen_and_markup_in_a_record_stays_text() {
 
     open(&browser, "Audit");
     browser.sees("tr", "token ana from 127.0.0.1flow apply");
+    browser.sees("td", "changed: level: routes");
     browser.inspect("audit");
     site.agent.write("ana.token", "");
     browser.sees("[role=alert]", "no longer valid");
@@ -143,6 +145,8 @@ fn a_reader_walks_every_screen_on_a_phone_by_keyboard_alone_and_can_change_nothi
         assert_eq!(browser.evaluate(changes), 0, "on {screen}");
         browser.inspect(&format!("phone-{}", screen.to_lowercase().replace(' ', "-")));
     };
+    browser.sees(".notice", "noted");
+    assert_eq!(browser.evaluate("document.querySelector('.notice').getBoundingClientRect().bottom < 400"), true);
     inspect("Flow");
     follow(".box", "noted");
     browser.sees("h2", "noted");

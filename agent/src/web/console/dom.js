@@ -71,7 +71,7 @@ export async function attempt(work) {
   try {
     await work();
   } catch (error) {
-    if (!(error instanceof DOMException && error.name === "AbortError")) toast(messageOf(error), "bad");
+    if (!(error instanceof DOMException && error.name === "AbortError")) toast(prose(messageOf(error)), "bad");
   }
 }
 
@@ -148,6 +148,23 @@ export const card = (title, ...body) => h("section", { class: "card" }, title &&
  * @param {string} tone
  */
 export const badge = (text, tone = "") => h("span", { class: `badge ${tone}` }, text);
+
+/**
+ * A message of the agent's, which sets off names and code with backticks.
+ * @param {string} message
+ */
+export const prose = (message) => message.split(/`([^`]+)`/).map((part, at) => (at % 2 ? h("code", {}, part) : part));
+
+/**
+ * @param {string} tone
+ * @param {string} subject
+ * @param {string} message
+ */
+export const notice = (tone, subject, message) =>
+  h("p", { class: `notice ${tone}` }, subject && h("strong", {}, subject), prose(message));
+
+/** @param {string} message */
+export const reasonOf = (message) => message && h("span", { class: "reason" }, prose(message));
 
 /** @param {...Child} text */
 export const empty = (...text) => h("p", { class: "empty" }, text);

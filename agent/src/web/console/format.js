@@ -51,3 +51,7 @@ export function stamp(time) {
  * @param {string} time
  */
 export const moment = (time) => stamp(time).replace(stamp(Date.now()).slice(0, 11), "");
+
+/** @param {Verdict} stuck */
+export const describeStuck = ({ version, reason }) =>
+  `cannot run ${version ? `version ${version}` : "its own flow"}: ${reason}`;

@@ -1,7 +1,7 @@
 // Signs in, draws the frame, and shows the screen that the address names.
 
 import { forgetToken, get, hasToken, keepToken, repeat, Unauthorized } from "./api.js";
-import { badge, card, field, fill, h, heading, messageOf, refresh, toasts } from "./dom.js";
+import { badge, card, field, fill, h, heading, messageOf, notice, refresh, toasts } from "./dom.js";
 import { compact } from "./format.js";
 import { auditScreen } from "./screens/audit.js";
 import { deadLettersScreen } from "./screens/dead-letters.js";
@@ -145,7 +145,7 @@ class Console {
       const visit = { session: this.session, subject: decodeURIComponent(subject), query: address.searchParams };
       await chosen.show(page, { ...visit, signal, onStatus });
     } catch (error) {
-      fill(page, heading("Cannot show this"), card("", h("p", { class: "notice bad" }, messageOf(error))));
+      fill(page, heading("Cannot show this"), card("", notice("bad", "", messageOf(error))));
     }
     if (movesFocus && !page.contains(document.activeElement)) page.querySelector("h1")?.focus();
   }

@@ -56,6 +56,11 @@ interface Status {
   processors: Processor[];
   queues: Queue[];
   storage: { used_bytes: number; max_bytes: number; problem: string | null; damage: string[] };
+  fleet?: { version: number; on_trial: boolean; stuck: Verdict | null; rejected: Verdict[]; problem: string | null };
+}
+interface Verdict {
+  version: number;
+  reason: string;
 }
 interface Vertex {
   name: string;
@@ -197,7 +202,7 @@ interface Device {
   version: number;
   origin: string;
   on_trial: boolean;
-  stuck: { version: number; reason: string } | null;
+  stuck: Verdict | null;
   refused: string | null;
   health: { ok: boolean; queued: number; oldest_seconds: number | null; dead_letters: number; problems: string[] };
 }

@@ -1,6 +1,6 @@
 // A plain text area, with colours, line numbers and mistakes drawn behind it.
 
-import { fill, h } from "../dom.js";
+import { fill, h, prose } from "../dom.js";
 
 const TOKENS = /("(?:[^"\\]|\\.)*"|'[^']*')|((?<=^|\s)#.*)|([\w.-]+(?=:(?:\s|$)))/;
 const TOKEN_CLASSES = ["", "string", "comment", "key"];
@@ -81,7 +81,7 @@ export class CodeEditor {
     const line = remark && this.lines.children[remark.line - 1];
     this.bubble.hidden = !line;
     if (!remark || !(line instanceof HTMLElement)) return;
-    fill(this.bubble, remark.message, remark.help && h("small", {}, remark.help)).className =
+    fill(this.bubble, prose(remark.message), remark.help && h("small", {}, prose(remark.help))).className =
       `bubble ${remark.severity}`;
     this.bubble.style.top = `${line.offsetTop + line.offsetHeight}px`;
   }

@@ -1,7 +1,20 @@
 // Records that failed, with their reasons, to retry or to delete.
 
 import { get, getRecords, post } from "../api.js";
-import { adminButton, card, confirmed, empty, field, fill, h, heading, select, Table, toast } from "../dom.js";
+import {
+  adminButton,
+  card,
+  confirmed,
+  empty,
+  field,
+  fill,
+  h,
+  heading,
+  reasonOf,
+  select,
+  Table,
+  toast,
+} from "../dom.js";
 import { counted } from "../format.js";
 import { asText, contentOf, excerpt, leftOut, recordLink, timeOf } from "../records.js";
 
@@ -52,7 +65,7 @@ export async function deadLettersScreen(page, { session, signal, onStatus }) {
     timeOf(record.time),
     recordLink(record.id),
     asText(record.attributes.failed_in),
-    h("span", { class: "reason" }, asText(record.attributes.error)),
+    reasonOf(asText(record.attributes.error)),
     excerpt(contentOf(record)),
     h(
       "div",

@@ -13,6 +13,8 @@ import {
   h,
   heading,
   messageOf,
+  notice,
+  prose,
   Table,
   toast,
 } from "../dom.js";
@@ -106,8 +108,8 @@ export async function editorScreen(page, { session, signal }) {
       "button",
       { class: `notice ${remark.severity === "error" ? "bad" : "warn"}`, click: () => editor.goTo(remark) },
       h("strong", {}, `Line ${remark.line}`),
-      remark.message,
-      remark.help && h("small", {}, remark.help),
+      prose(remark.message),
+      remark.help && h("small", {}, prose(remark.help)),
     );
 
   async function check() {
@@ -124,7 +126,7 @@ export async function editorScreen(page, { session, signal }) {
     editor.mark(checked.findings);
     apply.disabled = !checked.valid || !isEdited();
     fill(state, checked.valid ? badge("valid", "good") : badge("not valid", "bad"));
-    const failure = checked.failure && h("p", { class: "notice bad" }, checked.failure);
+    const failure = checked.failure && notice("bad", "", checked.failure);
     fill(problems, failure || (checked.findings.length ? checked.findings.map(showRemark) : empty("No mistakes.")));
     fill(trial, dryRun ? showDryRun(dryRun) : empty("It runs once the flow is valid. Nothing is sent or stored."));
   }

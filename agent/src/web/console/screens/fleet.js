@@ -1,8 +1,8 @@
 // Every device of a fleet, and how its last rollout is going.
 
 import { get, repeat } from "../api.js";
-import { badge, card, empty, fill, h, heading, refresh, Table, tile } from "../dom.js";
-import { counted, duration, grouped } from "../format.js";
+import { badge, card, empty, fill, h, heading, notice, reasonOf, refresh, Table, tile } from "../dom.js";
+import { counted, describeStuck, duration, grouped } from "../format.js";
 
 /** The table shows this many devices, the troubled ones first. The filter finds any other. */
 const MOST_ROWS = 200;
@@ -78,9 +78,7 @@ function progress(rollout) {
       { class: "actions start" },
       groups.map(({ word, tone, count }) => badge(`${grouped(count)} ${word}`, tone)),
     ),
-    reasons.map(([id, { state, reason }]) =>
-      h("p", { class: `notice ${state === "failed" ? "bad" : "warn"}` }, h("strong", {}, id), reason),
-    ),
+    reasons.map(([id, { state, reason }]) => notice(state === "failed" ? "bad" : "warn", id, reason ?? "")),
   ];
 }
 
@@ -90,11 +88,7 @@ const labelsOf = ({ labels }) => Object.entries(labels).map(([name, value]) => `
 /** @param {[string, Device]} entry */
 function cells([id, device]) {
   const { health, stuck, refused } = device;
-  const notes = [
-    stuck && `cannot run ${stuck.version}: ${stuck.reason}`,
-    refused && `refused a push: ${refused}`,
-    ...health.problems,
-  ];
+  const notes = [stuck && describeStuck(stuck), refused && `refused a push: ${refused}`, ...health.problems];
   return [
     [h("strong", {}, id), h("small", { class: "muted" }, labelsOf(device).join(" · "))],
     badge(...stateOf(device)),
@@ -102,7 +96,7 @@ function cells([id, device]) {
     grouped(health.queued),
     health.oldest_seconds === null ? "" : duration(health.oldest_seconds),
     grouped(health.dead_letters),
-    notes.map((note) => note && h("span", { class: "reason" }, note)),
+    notes.map((note) => note && reasonOf(note)),
   ];
 }
 
@@ -131,7 +125,7 @@ export async function fleetScreen(page, { signal }) {
     const matching = all
       .filter(([id, device]) => [id, stateOf(device)[0], ...labelsOf(device)].join(" ").toLowerCase().includes(wanted))
       .sort(([a, one], [b, other]) => isWell(one) - isWell(other) || a.localeCompare(b, "en", { numeric: true }));
-    refresh(problem, fleet.problem && h("p", { class: "notice bad" }, h("strong", {}, "broker"), fleet.problem));
+    refresh(problem, fleet.problem && notice("bad", "broker", fleet.problem));
     refresh(summary, tiles(all.map(([, device]) => device)));
     refresh(rollout, progress(fleet.rollout));
     refresh(

@@ -2,8 +2,8 @@
 
 import { get, post } from "../api.js";
 import { drawDiagram, line } from "../diagram.js";
-import { adminButton, attempt, badge, card, empty, facts, fill, h, heading, refresh, tile } from "../dom.js";
-import { age, bytes, compact, counted, duration, grouped, rate } from "../format.js";
+import { adminButton, attempt, badge, card, empty, facts, fill, h, heading, notice, refresh, tile } from "../dom.js";
+import { age, bytes, compact, counted, describeStuck, duration, grouped, rate } from "../format.js";
 
 /** @typedef {[tone: "bad" | "warn", who: string, text: string]} Concern */
 
@@ -91,17 +91,33 @@ function tiles(status, graph) {
   ];
 }
 
+/**
+ * @param {Status} status
+ * @returns {(Concern | "" | false | null)[]}
+ */
+function fleetConcerns({ fleet }) {
+  if (!fleet) return [];
+  const [rejected] = fleet.rejected;
+  return [
+    fleet.stuck && ["bad", "fleet", describeStuck(fleet.stuck)],
+    fleet.problem && ["bad", "fleet", fleet.problem],
+    fleet.on_trial && ["warn", "fleet", `Version ${fleet.version} is on trial.`],
+    rejected?.version > fleet.version && ["warn", "fleet", `rejected version ${rejected.version}: ${rejected.reason}`],
+  ];
+}
+
 /** @param {Status} status */
 function concerns(status) {
   /** @type {(Concern | "" | 0 | false | null)[]} */
-  const all = [status.storage.problem && ["bad", "storage", status.storage.problem]];
+  const all = [status.storage.problem && ["bad", "storage", status.storage.problem], ...fleetConcerns(status)];
   for (const damage of status.storage.damage) all.push(["bad", "storage", damage]);
   for (const { name, full, unread, dropped, records } of status.queues) {
     all.push(full && ["bad", name, "Its queue is full, and holds its senders back."]);
     all.push(unread && ["warn", name, `No processor reads this queue, which holds ${counted(records, "record")}.`]);
     all.push(dropped && ["warn", name, `${counted(dropped, "record")} dropped to make room.`]);
   }
-  for (const { name, problem, never_seen, errors } of status.processors) {
+  for (const { name, stopped, problem, never_seen, errors } of status.processors) {
+    all.push(stopped && ["warn", name, "It is stopped."]);
     const last = errors.at(-1);
     all.push(
       problem
@@ -114,7 +130,7 @@ function concerns(status) {
   }
   const found = all.flatMap((concern) => (concern ? [concern] : [])).sort(([a], [b]) => a.localeCompare(b));
   if (!found.length) return empty("Nothing needs attention.");
-  return found.map(([tone, who, text]) => h("p", { class: `notice ${tone}` }, h("strong", {}, who), text));
+  return found.map((concern) => notice(...concern));
 }
 
 /**
@@ -171,7 +187,7 @@ function details(status, processor) {
     pairs.push([name.replaceAll("_", " "), grouped(count)]);
   const errors = processor.errors.toReversed().map(({ time, message, count }) => {
     const when = `${age(time, status.time)} ago${count > 1 ? `, ${grouped(count)} times` : ""}`;
-    return h("p", { class: "notice warn" }, h("strong", {}, when), message);
+    return notice("warn", when, message);
   });
   return [facts(pairs), errors];
 }
@@ -181,6 +197,7 @@ export async function flowScreen(page, { session, signal, onStatus }) {
   const [summary, frame, uptime] = [h("div", { class: "tiles" }), h("div"), h("span", { class: "muted" })];
   const [attention, title, figures, tools] = [h("div"), h("h2"), h("div"), h("div", { class: "actions" })];
   const panels = [h("section", { class: "card" }, title, figures, tools), card("Needs attention", attention)];
+  panels[1].classList.add("attention");
   fill(
     page,
     heading("Flow", uptime),
@@ -224,7 +241,8 @@ export async function flowScreen(page, { session, signal, onStatus }) {
   async function load() {
     /** @type {Graph} */
     const loaded = await get("flow/graph", signal);
-    if (!loaded.processors.length) fill(frame, empty("This agent has no flow yet."));
+    panels[0].hidden = !loaded.processors.length;
+    if (panels[0].hidden) fill(frame, empty("No flow is running."));
     if (JSON.stringify(loaded) === JSON.stringify(graph)) return;
     graph = loaded;
     /** @param {string} name */

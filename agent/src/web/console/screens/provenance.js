@@ -1,7 +1,20 @@
 // Searches what happened to records, and replays what it finds.
 
 import { get } from "../api.js";
-import { adminButton, card, empty, field, fill, h, heading, messageOf, select, Table } from "../dom.js";
+import {
+  adminButton,
+  card,
+  empty,
+  field,
+  fill,
+  h,
+  heading,
+  messageOf,
+  prose,
+  reasonOf,
+  select,
+  Table,
+} from "../dom.js";
 import { excerpt, kindOf, recordLink, replay, timeOf } from "../records.js";
 
 const PAGE = 50;
@@ -40,7 +53,7 @@ const cells = (hit) => [
   kindOf(hit),
   recordLink(hit.id),
   hit.processor,
-  hit.detail && h("span", { class: "reason" }, hit.detail),
+  reasonOf(hit.detail),
   hit.preview !== null && excerpt(hit.preview),
 ];
 
@@ -79,7 +92,7 @@ export async function provenanceScreen(page, { session, query, signal }) {
       const none = !table.body.rows.length && empty("No retained event matches.");
       fill(foot, next ? h("button", { click: () => search(filter, next) }, "Show older") : none);
     } catch (error) {
-      if (own === searches) fill(foot, h("p", { class: "notice bad", role: "alert" }, messageOf(error)));
+      if (own === searches) fill(foot, h("p", { class: "notice bad", role: "alert" }, prose(messageOf(error))));
     }
   }
 

@@ -2,7 +2,7 @@
 
 import { get, getRecords } from "../api.js";
 import { drawDiagram, line } from "../diagram.js";
-import { adminButton, badge, card, empty, fill, h, heading, Table } from "../dom.js";
+import { adminButton, badge, card, empty, fill, h, heading, reasonOf, Table } from "../dom.js";
 import { counted } from "../format.js";
 import { attributesOf, contentOf, kindOf, recordAddress, replay, shortId, timeOf } from "../records.js";
 
@@ -88,7 +88,7 @@ export async function recordScreen(page, { session, subject, signal }) {
     timeOf(event.time),
     kindOf(event),
     event.processor,
-    event.detail && h("span", { class: "reason" }, event.detail),
+    reasonOf(event.detail),
     String(event.flow_version),
   ]);
   const [events, frame] = [new Table(["Time", "Event", "Processor", "Detail", "Flow#"]).add(rows), h("div")];

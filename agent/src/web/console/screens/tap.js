@@ -1,7 +1,7 @@
 // Records as they pass.
 
 import { get, getRecords, repeat } from "../api.js";
-import { badge, card, empty, fill, h, heading, messageOf, select, Table } from "../dom.js";
+import { badge, card, empty, fill, h, heading, messageOf, notice, select, Table } from "../dom.js";
 import { counted, grouped } from "../format.js";
 import { asText, contentOf, excerpt, recordLink, timeOf } from "../records.js";
 
@@ -71,5 +71,5 @@ export async function tapScreen(page, { subject, signal }) {
     );
     fill(note, !asked.seen && empty("Waiting for a record. A tap never holds the flow back."));
   }
-  repeat(400, signal, listen, (error) => fill(note, h("p", { class: "notice bad" }, messageOf(error))));
+  repeat(400, signal, listen, (error) => fill(note, notice("bad", "", messageOf(error))));
 }
