@@ -89,9 +89,10 @@ impl Client {
     }
 
     pub async fn call(&mut self, command: &Command) -> Result<Box<RawValue>> {
-        send(self.0.get_mut(), command).await?;
         let mut line = Vec::new();
-        ensure!(self.0.read_until(b'\n', &mut line).await? > 0, "the agent stopped before it answered");
+        let is_sent = send(self.0.get_mut(), command).await.is_ok();
+        let is_read = is_sent && self.0.read_until(b'\n', &mut line).await.is_ok();
+        ensure!(is_read && line.ends_with(b"\n"), "the agent stopped before it answered");
         Answer::read(&line)
     }
 }

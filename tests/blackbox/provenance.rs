@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Agent, wait_for, wait_until};
+use crate::support::{Agent, Mosquitto, wait_for, wait_until};
 
 const SPLIT_AND_ROUTE: &str = "processors:
   lines: { type: file_in, paths: [in.txt] }
@@ -56,6 +56,27 @@ fn a_record_that_was_split_routed_and_sent_has_its_whole_lineage_after_a_kill() 
     assert_eq!(records[0]["events"][1]["detail"], "hot");
     let drawn = agent.cli(&["provenance", "lineage", records[1]["id"].as_str().unwrap()]).stdout;
     assert_eq!((drawn.matches("├─ ").count(), drawn.matches("└─ ").count()), (2, 1), "{drawn}");
+}
+
+#[test]
+fn a_message_that_was_delivered_unwritten_is_found_shown_and_replayed_and_keeps_its_lineage_through_a_kill() {
+    let broker = Mosquitto::start();
+    let flow = SPLIT_AND_ROUTE
+        .replace("file_in, paths: [in.txt]", &format!("mqtt_in, url: '{}', topics: [in]", broker.url()))
+        .replace("file_out, from: level.hot, path: hot.txt", "mqtt_out, from: level.hot, topic: hot, url: URL")
+        .replace("URL", &format!("'{}'", broker.url()));
+    let (mut agent, mut cloud) = (fed(&flow, ""), broker.watch("hot"));
+    let is_up = |name: &&str| agent.processor(name)["name"] == *name && agent.processor(name)["problem"].is_null();
+    wait_until("both ends are up", || ["lines", "alarm"].iter().all(is_up));
+    broker.peer().publish("in", r#"[{"temp":35},{"temp":36}]"#);
+    let sent = cloud.lines(2);
+    let id = id_of(&agent, &["--kind", "send", "--when", "temp == 35", "--attr", "topic=in"]);
+    assert_eq!(agent.json(&["provenance", "show", &id])["record"]["content"], json!({ "temp": 35 }));
+    agent.json(&["provenance", "replay", &id]);
+    assert_eq!(cloud.lines(1), sent[..1]);
+    let records = &agent.kill().json(&["provenance", "lineage", &id])["records"];
+    assert_eq!(story(&records[0]["events"]), ["fork items", "route level", "send alarm"]);
+    assert_eq!(story(&records[1]["events"]), ["receive lines", "modify lists"]);
 }
 
 #[test]

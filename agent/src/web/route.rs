@@ -133,12 +133,15 @@ fn field<'a>(known: &'a Map<String, Value>, key: &str) -> Result<&'a Value> {
 fn from_query<F: Fields>(query: &[(String, String)]) -> Result<F> {
     let (known, mut fields) = (fields_of::<F>(), Map::new());
     for (key, text) in query {
-        let types = &field(&known, key)?["type"];
+        let schema = field(&known, key)?;
+        // Fixed words, such as kinds of event, may also be listed with commas. Free text may hold one.
+        let items = text.split(|letter| letter == ',' && schema["items"].get("$ref").is_some()).map(Value::from);
+        let types = &schema["type"];
         let is = |name: &str| *types == name || types.as_array().is_some_and(|types| types.iter().any(|it| it == name));
         let value = match fields.remove(key) {
-            Some(Value::Array(earlier)) => earlier.into_iter().chain([text.as_str().into()]).collect(),
+            Some(Value::Array(earlier)) => earlier.into_iter().chain(items).collect(),
             Some(_) => return Err(wrong(format!("`{key}` is given twice"))),
-            None if is("array") => vec![text.as_str()].into(),
+            None if is("array") => items.collect(),
             None if is("integer") => {
                 text.parse::<u64>().map_err(|_| wrong(format!("`{key}` is no whole number")))?.into()
             }

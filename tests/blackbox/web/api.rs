@@ -83,6 +83,7 @@ fn a_record_is_tapped_found_followed_and_replayed() {
     let id = tapped["record"]["id"].as_str().unwrap();
     let search = "provenance?kind=send&kind=receive&when=temp+%3E+30&since=5m&attr=file%3Din.txt";
     wait_until("it was sent", || count(&site.get(search)["events"]) == 2);
+    assert_eq!(site.get(&search.replace("send&kind=", "send,")), site.get(search));
     let page = site.get(&format!("{search}&limit=1"));
     let older = site.get(&format!("{search}&after={}", page["next"].as_str().unwrap()));
     assert_eq!(
