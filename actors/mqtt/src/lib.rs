@@ -10,7 +10,7 @@ mod properties;
 pub mod topic;
 
 pub use connection::{Address, Connection, Qos, Version, Will};
-pub use link::{Link, Traffic, close_links, forget_departed_subscribers, traffic};
+pub use link::{Link, Traffic, close_links, flow_changed, traffic};
 pub use mqtt_in::MqttIn;
 pub use mqtt_out::{MqttOut, render_topic};
 pub use properties::Properties;

@@ -168,6 +168,8 @@ pub struct Report {
     pub standing: Standing,
     /// Why the running flow would not pass its trial now.
     pub relapse: Option<String>,
+    /// The agent has started since its last trial, so `relapse` tells nothing.
+    pub restarted: bool,
     pub health: Health,
 }
 

@@ -3,10 +3,9 @@
 
 use anyhow::Result;
 use weirgate_core::settings::{Finding, Findings, Node, Shape, SourceFile, Unset};
-use weirgate_engine::Plan;
 
 use super::secrets::HIDDEN;
-use super::{Flow, Flows, restore_secrets};
+use super::{Flow, Flows, Origin, restore_secrets};
 use crate::fleet::device::confine;
 
 const ADDRESS_KEYS: [&str; 4] = ["type", "url", "connection", "listen"];
@@ -25,11 +24,11 @@ impl Flows {
         if findings.errors() > 0 {
             return Err(findings.into());
         }
-        let mut flow = self.check_local(file)?;
-        let mut changed: Plan = flow.plan.clone();
+        let (plan, mut warnings) = self.config.plan(&file, &self.registry)?;
+        let mut changed = plan.clone();
         changed.steps.retain(|step| !running.plan.step(&step.name).is_some_and(|before| before.same_as(step)));
-        confine::check(&changed, &flow.file, &|_| false, &self.config, &self.path, &mut flow.warnings);
-        if flow.warnings.errors() > 0 { Err(flow.warnings.into()) } else { Ok(flow) }
+        confine::check(&changed, &file, &|_| false, &self.config, &self.path, &mut warnings);
+        Flow { file, plan, warnings, origin: Origin::Local, pushed_as: 0 }.with_files_tried(&self.config)
     }
 
     /// A processor or connection that is changed reads only the variables under `allow.env`, and takes no hidden

@@ -54,12 +54,17 @@ pub enum Origin {
 impl Flow {
     /// Mistakes come back as [`Findings`].
     pub fn local(file: Arc<SourceFile>, config: &Config, registry: &Registry) -> Result<Self> {
-        let (plan, mut warnings) = config.plan(&file, registry)?;
-        plan.try_files(&config.device(), &mut warnings);
-        if warnings.errors() > 0 {
-            return Err(warnings.into());
+        let (plan, warnings) = config.plan(&file, registry)?;
+        Self { file, plan, warnings, origin: Origin::Local, pushed_as: 0 }.with_files_tried(config)
+    }
+
+    /// Finds what is wrong with its tables and modules. A mistake may quote them, so a flow that has been refused
+    /// already opens none.
+    pub fn with_files_tried(mut self, config: &Config) -> Result<Self> {
+        if self.warnings.errors() == 0 {
+            self.plan.try_files(&config.device(), &mut self.warnings);
         }
-        Ok(Self { file, plan, warnings, origin: Origin::Local, pushed_as: 0 })
+        if self.warnings.errors() == 0 { Ok(self) } else { Err(self.warnings.into()) }
     }
 
     pub fn none() -> Self {
@@ -156,12 +161,13 @@ impl Flows {
             tracing::warn!("{warning}");
         }
         let difference = Difference::between(&before.plan, &flow.plan);
+        let has_flow = flow.origin != Origin::None;
         self.running.replace(Rc::new(flow));
         if difference != Difference::default() {
             self.changed_at.set(Instant::now());
         }
         self.switched.notify_one();
-        self.engine.on_flow_thread(async || weirgate_mqtt::forget_departed_subscribers()).await?;
+        self.engine.on_flow_thread(async move || weirgate_mqtt::flow_changed(has_flow)).await?;
         Ok(difference)
     }
 

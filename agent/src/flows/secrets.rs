@@ -10,6 +10,8 @@ use weirgate_core::settings::{Node, Shape, SourceFile};
 
 pub const HIDDEN: &str = "<hidden>";
 const SECRET_KEYS: [&str; 4] = ["password", "token", "secret", "authorization"];
+/// A header with one of these in its name, such as `X-Api-Key`, is a credential too.
+const SECRET_HEADERS: [&str; 5] = ["apikey", "accesskey", "subscriptionkey", "functionskey", "cookie"];
 /// A shorter value is no secret, and replacing it would garble every message.
 const SHORTEST_SECRET: usize = 6;
 
@@ -51,14 +53,19 @@ impl Redactor {
     }
 }
 
+fn names_a_secret(parent: &str, key: &str) -> bool {
+    let in_name = |word: &&str| key.replace(['-', '_'], "").contains(word);
+    SECRET_KEYS.contains(&key) || parent.ends_with(".headers") && SECRET_KEYS.iter().chain(&SECRET_HEADERS).any(in_name)
+}
+
 /// The secrets that are written out in a flow, each with the path of its key.
 fn written_out(file: &Arc<SourceFile>) -> Vec<(String, Range<usize>)> {
     fn visit(node: &Node, path: &str, found: &mut Vec<(String, Range<usize>)>) {
         for (key, value) in node.entries() {
             let key = key.as_str().unwrap_or_default().to_lowercase();
-            let path = format!("{path}.{key}");
+            let (is_secret, path) = (names_a_secret(path, &key), format!("{path}.{key}"));
             match &value.shape {
-                Shape::Scalar { text, .. } if SECRET_KEYS.contains(&key.as_str()) => {
+                Shape::Scalar { text, .. } if is_secret => {
                     let is_from_outside = (text.contains("${") && !text.contains(":-")) || text.contains("{{");
                     found.extend((!is_from_outside && !value.is_null()).then(|| (path, value.span.bytes.clone())));
                 }
@@ -112,5 +119,14 @@ mod tests {
         let restored = restore_secrets(&shown.replace("url: x", "url: yy"), &file).unwrap();
         assert_eq!(restored.text, text.replace("url: x", "url: yy"));
         assert!(restore_secrets(&shown.replace("b:", "d:"), &file).is_err());
+    }
+
+    #[test]
+    fn a_header_that_holds_a_credential_is_a_secret_and_another_header_is_not() {
+        let shown = |header: &str| hide_secrets(&SourceFile::new("", format!("up: {{ headers: {{ {header}: a1 }} }}")));
+        for header in ["X-Api-Key", "apikey", "X-Auth-Token", "Cookie", "Ocp-Apim-Subscription-Key"] {
+            assert_eq!(shown(header), format!("up: {{ headers: {{ {header}: <hidden> }} }}"));
+        }
+        assert!(["Accept", "X-Partition-Key"].iter().all(|header| shown(header).contains("a1")));
     }
 }

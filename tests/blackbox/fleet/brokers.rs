@@ -66,6 +66,25 @@ fn a_flow_that_shares_the_link_can_neither_speak_for_it_nor_block_it() {
 }
 
 #[test]
+fn what_the_broker_has_queued_for_a_flow_waits_there_while_no_flow_loads() {
+    let fleet = Fleet::new();
+    let flow = tagged("got").replace("file_in, paths: [in.txt]", "mqtt_in, connection: hq, topics: [down]");
+    let mut device = fleet.device_with("gw", &sharing(&fleet.url, "gw"));
+    device.write("flow.yaml", &flow);
+    fleet.start(&mut device, &[]);
+    wait_until("it has subscribed", || device.processor("lines")["problem"].is_null());
+    device.stop().write("flow.yaml", "processors: [");
+    let mut peer = fleet.broker.peer();
+    (0..150).for_each(|number| _ = peer.publish("down", number.to_string()));
+    fleet.start(&mut device, &[]);
+    (150..300).for_each(|number| _ = peer.publish("down", number.to_string()));
+    assert_eq!(fleet.json(&["on", "gw", "status"])["fleet"]["origin"], "none");
+    fleet.push(&flow, &[]);
+    wait_until("the last has come", || device.read("out.txt").contains("got 299"));
+    assert_eq!(device.lines("out.txt"), Vec::from_iter((0..300).map(|number| format!("got {number}"))));
+}
+
+#[test]
 fn a_broker_that_has_lost_everything_is_filled_again_and_versions_still_rise() {
     let mut fleet = Fleet::new();
     let device = fleet.started_with("gw", &sharing(&fleet.url, "gw"));

@@ -76,6 +76,37 @@ fn a_kill_while_going_back_or_rolling_back_ends_with_the_earlier_flow() {
     assert_eq!(failing.queued("dead_letters"), 20);
 }
 
+#[cfg(feature = "field")]
+#[test]
+fn a_confirmed_flow_that_kills_the_agent_at_every_start_leaves_it_in_reach_of_a_rollback() {
+    let fleet = Fleet::new();
+    let mut device = fleet.started_with("gw", "allow: { files: [.], programs: [/bin/sh] }");
+    let script = format!("until [ -e {} ]; do sleep 0.1; done; kill -9 $PPID", device.path("fatal").display());
+    let flow = format!("exec_in, program: /bin/sh, args: [-c, '{script}']");
+    let bad = fleet.push(&tagged("new").replace("file_in, paths: [in.txt]", &flow), &[]);
+    device.write("fatal", "");
+    let stuck = crate::support::wait_for("the fleet is told why", || {
+        device.restart_if_ended();
+        fleet.listed("gw")["stuck"].as_object().cloned()
+    });
+    assert!(stuck["version"] == bad && stuck["reason"].as_str().unwrap().contains("crashed"), "{stuck:?}");
+    fleet.json(&["rollback", "--no-wait"]);
+    device.append("in.txt", "x\n");
+    wait_until("it has gone back", || device.restart_if_ended().read("out.txt") == "own x\n");
+    assert!(standing(device.kill().start())["stuck"].is_null());
+}
+
+#[test]
+fn after_power_cuts_in_a_row_a_flow_starts_late_and_is_not_rejected() {
+    let fleet = Fleet::new();
+    let mut device = fleet.started("gw");
+    let version = fleet.push(&tagged("new"), &[]);
+    (0..3).for_each(|_| assert_restarts_with(device.kill(), "new", version));
+    assert_eq!(feed(device.kill().start(), "x"), "new x");
+    assert!(device.log().contains("each of 3 starts") && standing(&device)["stuck"].is_null());
+    assert_restarts_with(device.stop(), "new", version);
+}
+
 #[test]
 fn a_full_disk_puts_a_push_off_and_does_not_reject_it() {
     let fleet = Fleet::new();

@@ -51,23 +51,25 @@ fn a_failure_in_a_later_wave_reverts_the_earlier_ones_unless_it_is_tolerated() {
 }
 
 #[test]
-fn a_device_that_sickens_or_dies_after_its_trial_stops_the_rollout() {
+fn a_device_that_sickens_dies_or_restarts_after_its_trial_stops_the_rollout() {
     let fleet = Fleet::new();
-    let mut devices = started(&fleet, 3);
+    let mut devices = started(&fleet, 4);
     fleet.desk.write("next.yaml", through("type: parse, format: json"));
-    let arguments = ["push", "next.yaml", "--to", "all", "--waves", "2,100%", "--trial", "100ms", "--soak", "5s"];
+    let arguments = ["push", "next.yaml", "--to", "all", "--waves", "3,100%", "--trial", "100ms", "--soak", "5s"];
     let mut rollout = fleet.command(&arguments).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     let mut progress = BufReader::new(rollout.stdout.take().unwrap()).lines().map(Result::unwrap);
-    assert!(progress.next().unwrap().ends_with("wave 1 of 2: gw-000, gw-001"));
-    assert!(progress.any(|line| line == "2 of 2 done"));
+    assert!(progress.next().unwrap().ends_with("wave 1 of 2: gw-000, gw-001, gw-002"));
+    assert!(progress.any(|line| line == "3 of 3 done"));
     devices[0].append("in.txt", "text\n");
     devices[1].kill();
+    devices[2].kill().start();
     let rest = progress.collect::<Vec<_>>().join("\n");
     assert!(rest.contains("gw-000: 1 of 1 records") && rest.contains("gw-001: it went offline"), "{rest}");
+    assert!(rest.contains("gw-002: it has crashed"), "{rest}");
     assert_eq!(rollout.wait().unwrap().code(), Some(1));
     devices[1].start();
     wait_until("all run their own flow", || devices.iter().all(|device| standing(device)["origin"] == "local"));
-    assert!(!devices[2].log().contains("on trial"));
+    assert!(!devices[3].log().contains("on trial"));
 }
 
 #[test]

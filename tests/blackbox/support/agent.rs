@@ -114,6 +114,11 @@ impl Agent {
         status
     }
 
+    /// As a service manager would.
+    pub fn restart_if_ended(&mut self) -> &mut Self {
+        if self.child.take_if(|child| child.try_wait().unwrap().is_some()).is_some() { self.start() } else { self }
+    }
+
     /// SIGTERM, and expects a clean exit.
     #[track_caller]
     pub fn stop(&mut self) -> &mut Self {

@@ -162,3 +162,15 @@ connections:
     wait_until("both have it", || ["exports/celsius.txt", "mild.txt"].iter().all(|it| site.agent.lines(it).len() == 1));
     assert!(site.agent.read("flow.yaml").contains("plain-secret") && !shown.contains("plain-secret"));
 }
+
+#[cfg(feature = "processing")]
+#[test]
+fn a_table_that_is_not_allowed_is_not_opened_to_check_a_flow() {
+    let site = Site::start(FLOW, "allow: { files: [hot.txt] }");
+    site.agent.write("private.csv", "confidential,b\n1,2\n");
+    let edited = FLOW.replace("from: level.hot", "from: named")
+        + "  named: { type: lookup, from: level.hot, table: private.csv, key: temp, column: a }";
+    for reply in [site.post("flow/validate", &edited), site.call(ADMIN, "PUT /api/v1/flow", &edited)] {
+        assert!(reply.body.contains("allow.files") && !reply.body.contains("confidential"), "{reply:?}");
+    }
+}

@@ -42,6 +42,7 @@ pub use crate::frame::Reason;
 const LINGER: Duration = Duration::from_secs(5);
 
 thread_local!(static LINKS: RefCell<Vec<Rc<Shared>>> = RefCell::default());
+thread_local!(static AWAITS_FLOW: Cell<bool> = const { Cell::new(false) });
 
 struct Shared {
     settings: Connection,
@@ -102,8 +103,15 @@ pub async fn close_links() {
 
 /// Unsubscribes for every subscriber that has gone and has no successor. Call it once a change of flow is complete.
 /// Until then their messages wait unacknowledged, since one that failed or is being restarted will want them.
-pub fn forget_departed_subscribers() {
-    LINKS.with_borrow(|links| links.iter().for_each(|link| link.change().forget_departed()));
+///
+/// While there is no flow, what a lasting session brings stays with the broker, for the flow that is to come.
+pub fn flow_changed(has_flow: bool) {
+    AWAITS_FLOW.set(!has_flow);
+    for link in LINKS.with_borrow(Vec::clone) {
+        let client = &mut *link.change();
+        client.awaits_flow = !has_flow;
+        client.forget_departed();
+    }
 }
 
 /// Of each link of this thread.
@@ -152,8 +160,10 @@ impl Link {
                 );
             }
             rivals.iter().for_each(|link| link.end_in(Duration::ZERO));
+            let mut client = Client::new(settings, &client_id, now);
+            client.awaits_flow = AWAITS_FLOW.get();
             let shared = Rc::new(Shared {
-                client: RefCell::new(Client::new(settings, &client_id, now)),
+                client: RefCell::new(client),
                 settings: settings.clone(),
                 client_id,
                 meter: RefCell::default(),

@@ -61,7 +61,14 @@ fn guarded_paths(config: &Config, own_flow: &Path) -> Vec<PathBuf> {
     // The packages keep the agent's environment in device.env, and the kernel shows it under /proc.
     let environment = path.iter().map(|path| path.with_file_name("device.env")).chain(["/proc/self".into()]);
     let own = [data_dir, own_flow].into_iter().chain(path.as_deref()).map(PathBuf::from).chain(environment);
-    named.into_iter().map(|path| path.to_path_buf()).chain(own).filter_map(|path| resolve(&path)).collect()
+    named.into_iter().map(|path| path.to_path_buf()).chain(own).flat_map(|path| spellings(&path)).collect()
+}
+
+/// Where a path leads, and where it passes each link on the way, since a wildcard may find it there.
+fn spellings(path: &Path) -> Vec<PathBuf> {
+    let path = std::path::absolute(path).unwrap_or_default();
+    let from = |start: &Path| Some(resolve(start)?.iter().chain(path.strip_prefix(start).ok()?).collect());
+    path.ancestors().filter_map(from).filter(|it: &PathBuf| it.iter().all(|part| part != "..")).collect()
 }
 
 /// The setting at `span`, with its variables filled in.

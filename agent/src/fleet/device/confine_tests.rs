@@ -41,12 +41,18 @@ allow: { files: [., ../log/one.txt], programs: [../bin/good] }";
 
 /// The help of each objection to a flow with these processors beside a source `in` and its sink.
 fn objections(processors: &str) -> Vec<String> {
+    objections_with("", processors)
+}
+
+fn objections_with(more_settings: &str, processors: &str) -> Vec<String> {
     let root = TempDir::new().unwrap();
     let etc = root.path().join("etc");
     ["etc/data", "etc/logs", "log", "bin"].iter().for_each(|it| fs::create_dir_all(root.path().join(it)).unwrap());
-    fs::write(etc.join("agent.yaml"), AGENT).unwrap();
+    fs::write(etc.join("agent.yaml"), format!("{AGENT}\n{more_settings}")).unwrap();
     symlink(root.path().join("log"), etc.join("link")).unwrap();
     symlink(root.path().join("missing"), etc.join("dangling")).unwrap();
+    fs::write(root.path().join("bin/1"), "").unwrap();
+    symlink(root.path().join("bin/1"), etc.join("renewed.pem")).unwrap();
     let config = Config::load(Some(&etc.join("agent.yaml")), Some(&etc.join("data"))).unwrap();
     let mut registry = crate::registry();
     registry.transform::<Run>("run");
@@ -105,6 +111,19 @@ fn the_agents_own_files_are_closed_even_inside_an_allowed_folder() {
     }
     for paths in ["*", "*.yaml", "**/*.db", "d*/*", "data/*", "device.env", "logs/../agent.yaml"] {
         assert_refused(reading(paths), "agent's own");
+    }
+}
+
+#[cfg(feature = "web")]
+#[test]
+fn the_web_tokens_and_key_are_closed_also_where_a_wildcard_would_find_them_behind_a_link() {
+    let web = "web:
+  token_file: admin.token
+  tokens: { wall: { token_file: link/wall.secret } }
+  tls: { cert: web.crt, key: renewed.pem, client_ca: clients.crt }";
+    for paths in ["admin.token", "data/web-token", "web.crt", "clients.crt", "renewed.pem", "*.pem", "l*/*.secret"] {
+        let flow = format!("it: {{ type: file_in, paths: ['{paths}'] }}\n  show: {{ type: stdout, from: it }}");
+        assert_refused(objections_with(web, &flow), "agent's own");
     }
 }
 

@@ -109,9 +109,9 @@ impl Member {
             return Err(error);
         }
         _ = failpoint::reach("fleet.confirmed");
+        self.last_judge.replace(Some(Rc::new(judge)));
         self.flows.switch_to(candidate.flow).await?;
         membership.set_stuck(None);
-        self.last_judge.replace(Some(Rc::new(judge)));
         tracing::info!("version {version} is confirmed");
         self.commands.warn_of_unread_queues().await.map(drop)
     }

@@ -75,13 +75,11 @@ impl Candidate {
     }
 
     /// Finds what is wrong with its tables and modules, which are put in their places for that.
-    pub fn with_files_tried(mut self, flows: &Flows) -> Result<Self> {
-        let Flow { plan, warnings, .. } = &mut self.flow;
-        let transforms = plan.steps.iter().filter(|step| step.role == Role::Transform);
+    pub fn with_files_tried(self, flows: &Flows) -> Result<Self> {
+        let transforms = self.flow.plan.steps.iter().filter(|step| step.role == Role::Transform);
         let is_read = |place: &PathBuf| transforms.clone().any(|step| step.reach.files.iter().any(|it| it.0 == *place));
         self.files.iter().filter(|(place, _)| is_read(place)).try_for_each(|(place, content)| put(place, content))?;
-        plan.try_files(&flows.config.device(), warnings);
-        if warnings.errors() == 0 { Ok(self) } else { Err(self.flow.warnings.into()) }
+        Ok(Self { flow: self.flow.with_files_tried(&flows.config)?, ..self })
     }
 
     /// The same flow, except that it drops no queued record which `good` would have kept.

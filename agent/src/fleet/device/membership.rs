@@ -1,16 +1,18 @@
 //! A device's place in its fleet: its ledger, its kept bundles, whom it trusts, and what it has to report.
 
-use std::cell::{Ref, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokio::sync::Notify;
-use weirgate_core::{Clock, FilePath, Monitor};
+use weirgate_core::{Clock, FilePath, Monitor, Period};
 use weirgate_store::{create_private, write_atomically};
 
 use super::ledger::{Good, KeyChanges, Ledger};
 use super::load;
+use super::starts::ShortRuns;
 use crate::config::Config;
 use crate::fleet::keys::sha256;
 use crate::fleet::protocol::{Standing, Topics, Verdict};
@@ -26,6 +28,9 @@ pub struct Membership {
     pub monitor: Monitor,
     /// Told when there is something new to report.
     pub(super) changed: Notify,
+    pub(super) short_runs: ShortRuns,
+    /// Set while the flow is waiting to start.
+    pub(super) put_off_by: Cell<Option<Duration>>,
     folder: PathBuf,
     key_files: Vec<FilePath>,
     ledger: RefCell<Ledger>,
@@ -41,6 +46,8 @@ impl Membership {
             topics: settings.topics(),
             monitor: Monitor::new("fleet", Clock::system()),
             changed: Notify::new(),
+            short_runs: ShortRuns::in_folder(&config.data_dir),
+            put_off_by: Cell::default(),
             key_files: settings.trusted_keys.clone(),
             ledger: RefCell::new(Ledger::read(&folder)),
             folder,
@@ -49,12 +56,23 @@ impl Membership {
         })
     }
 
-    /// The last good flow, or else the best that can be loaded. It cannot fail, since a device must stay in reach.
+    /// It cannot fail, since a device must stay in reach.
     pub fn flow_at_start(&self, flows: &Flows) -> Flow {
         let trial = self.ledger().trial;
         if let Some(version) = trial {
             self.reject(version, "the agent crashed or lost power during the trial");
         }
+        self.put_off_by.set(self.short_runs.pause());
+        let Some(pause) = self.put_off_by.get().map(Period) else { return self.best_flow(flows) };
+        let (version, count) = (self.ledger().current().version, self.short_runs.count());
+        let why = format!("the agent crashed or lost power soon after each of {count} starts, so it waits for {pause}");
+        self.set_stuck(Some((version, &why)));
+        Flow::none()
+    }
+
+    /// The last good flow, or else the best that can be loaded.
+    pub(super) fn best_flow(&self, flows: &Flows) -> Flow {
+        self.short_runs.add();
         let kept = self.ledger().good.clone();
         let own = kept.iter().all(|good| good.bundle.is_some()).then(Good::default);
         for good in kept.iter().rev().chain(&own) {
@@ -124,6 +142,9 @@ impl Membership {
         let mut changed = self.ledger().clone();
         change(&mut changed);
         changed.write(&self.folder).with_context(|| format!("cannot write to {}", self.folder.display()))?;
+        if changed.current() != self.ledger().current() {
+            self.short_runs.forget();
+        }
         self.ledger.replace(changed);
         self.changed.notify_one();
         Ok(())

@@ -8,6 +8,7 @@ mod membership;
 mod orders;
 mod report;
 mod requests;
+mod starts;
 mod trial;
 
 use std::cell::{Cell, RefCell};
@@ -64,7 +65,7 @@ struct Member {
 /// A device's part in its fleet, from joining to leaving.
 pub struct Attendance {
     member: Rc<Member>,
-    tasks: [JoinHandle<()>; 3],
+    tasks: [JoinHandle<()>; 4],
 }
 
 impl Attendance {
@@ -99,6 +100,7 @@ impl Attendance {
         let tasks = [
             actix::spawn(member.clone().listen(listener)),
             actix::spawn(member.clone().deploy_pushes()),
+            actix::spawn(member.clone().see_start_through()),
             actix::spawn(member.clone().keep_reporting(settings.heartbeat.0, settings.connection.metered)),
         ];
         Ok(Some(Self { member, tasks }))
@@ -108,6 +110,7 @@ impl Attendance {
     pub async fn leave(self) {
         self.tasks.iter().for_each(JoinHandle::abort);
         self.member.membership.call_off_trial();
+        self.member.membership.short_runs.forget();
         if self.member.post.problem().is_none() {
             // A clean disconnect makes the broker drop the will.
             _ = timeout(GOODBYE_PATIENCE, self.member.tell("online", &false, true)).await;

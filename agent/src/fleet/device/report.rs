@@ -50,7 +50,7 @@ impl Member {
 
     async fn report(&self) -> Result<Report> {
         let (status, judge) = (self.commands.status().await?, self.last_judge.borrow().clone());
-        let relapse = match judge {
+        let relapse = match &judge {
             Some(judge) => judge.relapse(self, &status.flow).await?,
             None => None,
         };
@@ -63,6 +63,7 @@ impl Member {
             keys: self.membership.trusted_keys(),
             standing: self.membership.standing(&self.flows.running()),
             relapse: relapse.as_ref().map(shown),
+            restarted: judge.is_none(),
             health,
         })
     }

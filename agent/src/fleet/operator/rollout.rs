@@ -174,6 +174,7 @@ impl Rollout<'_> {
         let is_silent = |device: Option<&Device>| !device.is_some_and(|it| it.online && it.has_answered);
         let relapse = |devices: &BTreeMap<String, Device>, id: &String| match devices.get(id) {
             Some(Device { report, .. }) if !is_silent(devices.get(id)) => match report.standing.pushed_as {
+                _ if report.restarted => Some("it has crashed or was restarted since its trial".into()),
                 version if version == self.version => report.relapse.clone(),
                 _ => Some("it no longer runs this version".into()),
             },

@@ -41,6 +41,8 @@ pub struct Client {
     outage: String,
     health_changed: bool,
     pub flush_wanted: bool,
+    /// The session may hold messages whose subscribers are yet to come.
+    pub awaits_flow: bool,
     /// How many connections have ended.
     pub losses: u64,
     /// Time-outs since a message was last answered. Each doubles the patience, so that a slow link gets through.
@@ -111,6 +113,7 @@ impl Client {
             last_user: 0,
             health_changed: false,
             flush_wanted: false,
+            awaits_flow: false,
             losses: 0,
             timeouts: 0,
             visit: Visit::new(now),
@@ -158,7 +161,7 @@ impl Client {
 
     /// Everything has been acknowledged that can be, and the rest comes again only on a new connection.
     pub fn wants_new_connection(&self) -> bool {
-        self.visit.needs_redelivery && self.inbox.owes_nothing() && !self.inbox.is_full()
+        self.visit.needs_redelivery && !self.awaits_flow && self.inbox.owes_nothing() && !self.inbox.is_full()
     }
 
     /// Starts a connection on a new socket.

@@ -95,7 +95,7 @@ impl Client {
     /// Holding the broker back is best. But it also holds back the answers to what this client sends, which may be the
     /// very thing that would make room; and QoS 0 would be dropped by the broker, uncounted.
     fn admit(&mut self, qos: u8, now: Instant) -> Admission {
-        if self.visit.needs_redelivery && qos > 0 {
+        if qos > 0 && (self.visit.needs_redelivery || self.awaits_flow && self.settings.is_persistent()) {
             return Admission::Defer;
         }
         if !self.inbox.is_full() {
