@@ -64,7 +64,7 @@ impl Parcel {
         &self.slip.records
     }
 
-    /// Offsets rise through a queue. A stored record keeps its own.
+    /// Offsets rise through a queue, from a random start for each data folder. A stored record keeps its own.
     pub fn first_offset(&self) -> u64 {
         self.slip.first
     }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use weirgate_core::RecordId;
 
 /// The kernel drops the lock with the process, so a crash leaves nothing to clean up.
 pub struct DataFolder {
@@ -50,6 +51,19 @@ impl DataFolder {
     pub fn path(&self) -> &Path {
         &self.path
     }
+}
+
+/// A random number that lasts as long as the folder's queues do. Call it before they are created.
+pub(crate) fn origin(folder: Option<&Path>) -> u64 {
+    let fresh = RecordId::epoch() >> 2;
+    let Some(folder) = folder else { return fresh };
+    let path = folder.join("origin");
+    let kept = fs::read(&path).ok().and_then(|bytes| bytes.try_into().ok()).map(u64::from_le_bytes);
+    kept.filter(|kept| *kept < 1 << 62 && folder.join(crate::database::FILE_NAME).exists()).unwrap_or_else(|| {
+        // A full disk must not prevent a start, and another number costs only repeats.
+        _ = write_atomically(&path, &fresh.to_le_bytes());
+        fresh
+    })
 }
 
 /// Syncs each new folder's parent too, or a power cut could take the folder with all that was synced inside it.

@@ -52,6 +52,7 @@ pub struct Store {
     volumes: Arc<Volumes>,
     quota: Quota,
     spares_flash: bool,
+    origin: u64,
     thread: actix::ArbiterHandle,
 }
 
@@ -62,16 +63,22 @@ impl Store {
         let (thread, spares_flash) = (Arbiter::new().handle(), folder.is_some() && !settings.write_at_once);
         let content = ContentRepository::start_in_arbiter(&thread, |_| ContentRepository);
         let volumes = Volumes::open(folder, settings, &quota, content)?;
+        let origin = folder::origin(folder);
         let (reply, opened) = oneshot::channel();
         let (folder, shared, own_clock) = (folder.map(Path::to_owned), volumes.clone(), clock.clone());
         thread.spawn_fn(move || _ = reply.send(Queues::open(folder, quota, shared, own_clock).map(Actor::start)));
         let queues = opened.await?.inspect_err(|_| _ = thread.stop())?;
         let provenance = Provenance::start(queues.clone(), volumes.clone(), clock);
-        Ok(Self { queues, provenance, volumes, quota, spares_flash, thread })
+        Ok(Self { queues, provenance, volumes, quota, spares_flash, origin, thread })
     }
 
     pub fn quota(&self) -> &Quota {
         &self.quota
+    }
+
+    /// Added to an offset, it gives one that no earlier queue of this name has used.
+    pub fn origin(&self) -> u64 {
+        self.origin
     }
 
     pub fn content(&self) -> Arc<dyn ContentStore> {

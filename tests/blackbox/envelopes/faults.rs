@@ -37,6 +37,70 @@ fn each_line_arrives_exactly_once_through_20_kills_of_all_three_and_cuts_between
 }
 
 #[test]
+fn a_backlog_goes_on_when_only_the_upstream_agent_restarts() {
+    let (broker, lines) = (Mosquitto::start(), noise(20_000, 60));
+    let link = Proxy::to(broker.port);
+    let (mut gateway, mut upstream) = (gateway(&link.url(), "", ""), upstream(&broker.url(), ""));
+    link.limit_to(500_000);
+    start_healthy(&mut upstream, "gateways");
+    gateway.write("input", lines.join("\n") + "\n");
+    gateway.start();
+    wait_until("the backlog is under way", || upstream.lines("output").len() > 2000);
+    assert!(upstream.kill().lines("output").len() < lines.len());
+    expect_exactly(&gateway, upstream.start(), &lines);
+}
+
+#[test]
+fn a_relay_that_has_lost_its_data_folder_is_not_taken_to_repeat_older_records() {
+    let broker = Mosquitto::start();
+    let (mut gateway, mut upstream) = (gateway(&broker.url(), "", ""), upstream(&broker.url(), ""));
+    let mut relay = Agent::new(&gateway.read("flow.yaml").replace(
+        "file_in, paths: [input]",
+        &format!("mqtt_in, url: '{}', max_backoff: 200ms, topics: [relay]", broker.url()),
+    ));
+    relay.write("agent.yaml", "id: relay");
+    gateway.write(
+        "flow.yaml",
+        format!(
+            "connections: {{hq: {{url: '{}', max_backoff: 200ms}}}}
+processors:
+  logs: {{type: file_in, paths: [input]}}
+  bulk: {{type: mqtt_out, from: logs, connection: hq, topic: relay, envelope: true}}
+  bell: {{type: file_in, paths: [alarms]}}
+  urgent: {{type: mqtt_out, from: bell, connection: hq, topic: relay, envelope: true}}",
+            broker.url()
+        ),
+    );
+    start_healthy(&mut upstream, "gateways");
+    start_healthy(&mut relay, "source");
+    start_healthy(&mut gateway, "bulk");
+    assert_eq!(gateway.cli(&["stop", "bulk"]).code, Some(0));
+    gateway.write("input", "older\n");
+    gateway.wait_until_queued("bulk", 1);
+    gateway.write("alarms", "newer\n");
+    expect_exactly(&relay, &upstream, &["newer".into()]);
+    gateway.wait_until_queued("urgent", 0);
+    fs::remove_dir_all(relay.stop().path("data")).unwrap();
+    start_healthy(&mut relay, "source");
+    assert_eq!(gateway.cli(&["start", "bulk"]).code, Some(0));
+    expect_exactly(&relay, &upstream, &["newer".into(), "older".into()]);
+}
+
+#[test]
+fn a_record_whose_attributes_fit_no_envelope_is_a_dead_letter_and_the_next_one_arrives() {
+    let broker = Mosquitto::start();
+    let (mut gateway, mut upstream) =
+        (gateway(&broker.url(), "", "max_message_size: 1 KiB"), upstream(&broker.url(), ""));
+    let note = "\n           note: {type: set, from: source, attributes: {copy: this}}";
+    gateway.write("flow.yaml", gateway.read("flow.yaml").replace("from: source", "from: note") + note);
+    let lines = [noise(1, 2000), noise(1, 650), noise(1, 10)].concat();
+    gateway.write("input", lines.join("\n") + "\n");
+    start_healthy(&mut upstream, "gateways");
+    expect_exactly(gateway.start(), &upstream, &lines[1..]);
+    assert!(gateway.dead_letters()[0].to_string().contains("no envelope can hold it"));
+}
+
+#[test]
 fn what_was_stored_upstream_and_not_answered_is_sent_again_and_dropped_as_a_repeat() {
     let (broker, lines) = (Mosquitto::start(), noise(50, 30));
     let link = Proxy::to(broker.port);

@@ -161,6 +161,16 @@ fn linger_lets_a_trickle_share_envelopes() {
 }
 
 #[test]
+fn a_backlog_of_tiny_records_does_not_linger() {
+    let broker = Mosquitto::start();
+    let (mut gateway, mut upstream) = (gateway(&broker.url(), "", "linger: 1h"), upstream(&broker.url(), ""));
+    gateway.write("input", "1\n".repeat(100_000));
+    start_healthy(&mut upstream, "gateways");
+    gateway.start();
+    wait_until("less than an envelope's worth is left", || upstream.lines("output").len() > 100_000 - 2048);
+}
+
+#[test]
 fn an_alarm_overtakes_a_backlog_on_a_slow_connection_that_they_share() {
     let broker = Mosquitto::start();
     let link = Proxy::to(broker.port);

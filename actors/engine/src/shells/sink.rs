@@ -43,6 +43,8 @@ struct Window {
     handed: RefCell<VecDeque<Handed>>,
     /// All before this offset has its outcome.
     position: Cell<u64>,
+    /// What the offsets in parcels count from.
+    origin: u64,
     destination: RefCell<Text>,
     /// An outcome has come in, or the round was recalled.
     news: Rc<Notify>,
@@ -64,6 +66,7 @@ pub fn start(
         let window = Window {
             handed: RefCell::default(),
             position: Cell::new(0),
+            origin: harness.store.origin(),
             destination: RefCell::default(),
             news: Rc::default(),
             moved: Notify::new(),
@@ -120,7 +123,7 @@ impl Window {
 
     fn hand(&self, first: u64, records: Vec<Record>, round: &Rc<Round>) -> Parcel {
         let bytes = records.iter().map(|record| record.content.size()).sum();
-        let (parcel, slip) = Parcel::new(first, records, round);
+        let (parcel, slip) = Parcel::new(self.origin + first, records, round);
         self.handed.borrow_mut().push_back(Handed { slip, released: 0, bytes });
         parcel
     }
@@ -289,7 +292,7 @@ impl Releaser<'_> {
             outcomes.extend(oldest.slip.outcomes.borrow()[oldest.released..].iter().map_while(Clone::clone));
             let released = oldest.released + outcomes.len() - records.len();
             records.extend_from_slice(&oldest.slip.records[oldest.released..released]);
-            self.window.position.set(oldest.slip.first + released as u64);
+            self.window.position.set(oldest.slip.first - self.window.origin + released as u64);
             oldest.released = released;
             if released == oldest.slip.records.len() {
                 handed.pop_front();

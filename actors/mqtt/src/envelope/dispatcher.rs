@@ -221,7 +221,7 @@ impl State {
                 self.pass = stable_hash(0, RecordId::fresh().to_string().as_bytes()).to_le_bytes();
                 self.oldest = (0, self.packer.cursor);
             }
-            let filling = self.packer.fill(&mut self.parcels, sizes)?;
+            let filling = self.packer.fill(&mut self.parcels, sizes, limit)?;
             if self.packer.cursor.token >= self.parcels.end() {
                 self.lingering_since = None;
             }
@@ -273,7 +273,9 @@ impl State {
     }
 
     fn hear(&mut self, Answer { pass, next, trouble }: Answer, now: Instant) {
-        let count = next.wrapping_sub(self.oldest.0) as usize;
+        // A receiver that has restarted counts from 0 again, and its trouble is then with none of those in flight.
+        let trouble = trouble.map(|trouble| if next < self.oldest.0 { Trouble::Missing } else { trouble });
+        let count = next.saturating_sub(self.oldest.0) as usize;
         if pass != self.pass || self.flight.is_empty() || count > self.flight.len() {
             return;
         }

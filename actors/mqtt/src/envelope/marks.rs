@@ -1,7 +1,8 @@
 //! How far the receiver has come in each sender's queue. Stored as a version byte and postcard.
 //!
-//! An offset alone would not do: a sender that loses its data folder, or has an old copy put back, uses offsets again.
-//! Its new records have a new epoch in their ids, so there is a mark for each epoch.
+//! An offset alone would not do: a sender that has an old copy of its data folder put back uses offsets again. Its new
+//! records have a new epoch in their ids, so there is a mark for each epoch. A sender that passes on the records of
+//! others keeps their epochs, but with a new data folder its offsets lie far from the old ones.
 
 use serde::{Deserialize, Serialize};
 use weirgate_core::{RecordId, Session, Text};
@@ -10,6 +11,8 @@ const VERSION: u8 = 1;
 const PREFIX: &str = "envelopes/";
 /// No sender repeats a record from this far behind its newest.
 const REACH: u64 = 32_768;
+/// An offset this far behind a mark is one of another data folder.
+const FAR: u64 = 1 << 32;
 const MAX_EPOCHS: usize = 1024;
 /// Past this, the senders that have been silent for longest are forgotten. It holds about 300,000.
 const MAX_BYTES: usize = 16 << 20;
@@ -22,7 +25,7 @@ pub struct Marks {
     epochs: Vec<Mark>,
 }
 
-/// The highest offset and counter among the records of one epoch that were taken.
+/// The last offset and the highest counter among the records of one epoch that were taken.
 #[derive(Serialize, Deserialize)]
 struct Mark {
     epoch: u64,
@@ -46,13 +49,12 @@ impl Marks {
 
     pub fn is_repeat(&self, offset: u64, id: RecordId) -> bool {
         let mark = self.epochs.iter().rfind(|mark| mark.epoch == id.epoch);
-        mark.is_some_and(|mark| offset <= mark.offset && id.counter <= mark.counter)
+        mark.is_some_and(|mark| mark.offset.wrapping_sub(offset) < FAR && id.counter <= mark.counter)
     }
 
     pub fn note(&mut self, offset: u64, id: RecordId) {
         let known = self.epochs.iter().rposition(|mark| mark.epoch == id.epoch).map(|at| self.epochs.remove(at));
-        let (offset, counter) =
-            known.map_or((offset, id.counter), |it| (it.offset.max(offset), it.counter.max(id.counter)));
+        let counter = known.map_or(id.counter, |mark| mark.counter.max(id.counter));
         self.epochs.push(Mark { epoch: id.epoch, offset, counter });
     }
 
@@ -87,6 +89,15 @@ mod tests {
         for (offset, id) in [retried_dead_letter, after_a_lost_data_folder, after_a_salvage] {
             assert!(!marks.is_repeat(offset, id));
         }
+    }
+
+    #[test]
+    fn a_sender_whose_offsets_have_started_afresh_loses_no_record_with_an_older_id() {
+        let (mut marks, id) = (Marks::default(), |counter| RecordId { epoch: 1, counter });
+        marks.note(3 * FAR, id(500));
+        assert!(!marks.is_repeat(FAR, id(7)));
+        marks.note(FAR, id(7));
+        assert!(marks.is_repeat(FAR, id(7)) && !marks.is_repeat(FAR + 1, id(6)));
     }
 
     #[test]

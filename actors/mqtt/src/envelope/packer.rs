@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use bytes::Bytes;
+use weirgate_core::record::BATCH_RECORDS;
 use weirgate_core::{Content, Outcome, RecordId};
 
 use super::format::{Block, Load, Packed};
@@ -101,15 +102,15 @@ pub struct Packer {
 impl Packer {
     /// Whether there is enough for a full envelope.
     pub fn has(&self, parcels: &Parcels, bytes: usize) -> bool {
-        let mut sum = 0;
-        (self.cursor.token..parcels.end()).filter_map(|token| parcels.get(token)).any(|record| {
+        let (mut sum, waiting) = (0, (self.cursor.token..parcels.end()).filter_map(|token| parcels.get(token)));
+        waiting.zip(1..).any(|(record, count)| {
             sum += record.content.size() + 8;
-            sum >= bytes as u64
+            sum >= bytes as u64 || count == BATCH_RECORDS
         })
     }
 
-    /// Gives nothing if no record is left. One that can never be sent fails.
-    pub fn fill(&mut self, parcels: &mut Parcels, (usual, most): (usize, usize)) -> Option<Filling> {
+    /// Gives nothing if no record is left. One that no envelope within `firm_limit` can hold fails.
+    pub fn fill(&mut self, parcels: &mut Parcels, (usual, most): (usize, usize), firm_limit: usize) -> Option<Filling> {
         let (mut block, mut bytes) = (Block::default(), Vec::new());
         while self.cursor.token < parcels.end() {
             let token = self.cursor.token;
@@ -123,7 +124,7 @@ impl Packer {
                     if !block.is_empty() {
                         break;
                     }
-                    match self.next_part(parcels, (usual, most)) {
+                    match self.next_part(parcels, (usual, most), firm_limit.clamp(SMALLEST, LARGEST)) {
                         Ok(part) => return Some(part),
                         Err(error) => {
                             parcels.settle(token, Outcome::Failed(format!("no envelope can hold it: {error}")))
@@ -136,13 +137,13 @@ impl Packer {
         (!block.is_empty()).then(|| Filling { block: block.finish(), part: None })
     }
 
-    fn next_part(&mut self, parcels: &Parcels, (usual, most): (usize, usize)) -> io::Result<Filling> {
+    fn next_part(&mut self, parcels: &Parcels, (usual, most): (usize, usize), limit: usize) -> io::Result<Filling> {
         let token = self.cursor.token;
         let (record, offset) = parcels.get(token).zip(parcels.offset(token)).expect("the caller has just seen it");
         let mut block = Block::default();
-        // A low ceiling passes, so only the largest size says that a record can never go.
-        if !block.add(offset, record, &[], LARGEST) {
-            return Err(io::Error::other(format!("its attributes take more than {LARGEST} bytes")));
+        // A low ceiling passes, so only the firm limit says that a record can never go.
+        if !block.add(offset, record, &[], limit) {
+            return Err(io::Error::other(format!("its attributes take more than {limit} bytes")));
         }
         let block = block.finish();
         let in_memory = match (&record.content, self.written.take()) {
@@ -152,7 +153,7 @@ impl Packer {
         };
         let size = in_memory.as_ref().map_or(record.content.size(), |bytes| bytes.len() as u64);
         let at = self.cursor.within.filter(|(id, at)| *id == record.id && *at < size).map_or(0, |(_, at)| at);
-        let room = usual.min(most.saturating_sub(block.len())).max(SMALLEST / 2);
+        let room = usual.min(most.saturating_sub(block.len())).max(SMALLEST / 2).min(limit - block.len());
         let mut bytes = vec![0; (size - at).min(room as u64) as usize];
         let end = at + bytes.len() as u64;
         match (&in_memory, &record.content) {
