@@ -2,9 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::process::Command;
 
-use crate::support::{Agent, wait_until};
+use crate::support::{Agent, program, wait_until};
 
 fn copying(source: &str, sink: &str) -> Agent {
     Agent::new(&format!(
@@ -149,4 +150,36 @@ fn a_stalled_stdout_holds_up_neither_other_sinks_nor_a_stop() {
     wait_until("the other sink has it all", || agent.read("out.log") == lines(0..50_000));
     assert!(agent.stop().queued("show") > 0);
     assert_eq!(BufReader::new(pipe).lines().next().unwrap().unwrap(), "line 0.");
+}
+
+#[test]
+fn an_unreadable_file_is_named_holds_up_no_other_and_is_read_once_it_may_be() {
+    let mut agent = copying("paths: ['*.txt']", "path: out");
+    let set_mode = |agent: &Agent, mode| fs::set_permissions(agent.path("a.txt"), PermissionsExt::from_mode(mode));
+    agent.write("a.txt", "closed\n");
+    agent.write("b.txt", "open\n");
+    set_mode(&agent, 0).unwrap();
+    // In a user namespace with no mapping even root heeds permissions.
+    let mut command = Command::new(program("unshare"));
+    command.args(["--user", env!("CARGO_BIN_EXE_weirgate"), "run", "--data-dir", "data"]).current_dir(agent.path(""));
+    agent.spawn(command);
+    wait_until("the other is read", || agent.read("out") == "open\n");
+    wait_until("it is named", || agent.processor("read")["problem"].to_string().contains("a.txt: Permission denied"));
+    set_mode(&agent, 0o600).unwrap();
+    wait_until("it is read", || agent.read("out") == "open\nclosed\n" && agent.processor("read")["problem"].is_null());
+}
+
+#[test]
+fn a_file_whose_volume_is_pulled_out_while_it_is_open_is_not_read_again_when_that_returns() {
+    let mut agent = copying("paths: [card/a.log], complete_after: 50ms", "path: out");
+    let script = r#"mkdir card aside && mount -t tmpfs card aside && mount --bind aside card && echo one > card/a.log
+        (until [ -s out ]; do sleep 0.05; done
+         umount --lazy card && sleep 2.5 && echo two >> aside/a.log && mount --bind aside card) &
+        exec "$0" run --data-dir data"#;
+    let mut command = Command::new(program("unshare"));
+    command.args(["--map-root-user", "--mount", "sh", "-c", script, env!("CARGO_BIN_EXE_weirgate")]);
+    command.current_dir(agent.path(""));
+    agent.spawn(command);
+    wait_until("the new line is read", || agent.read("out").contains("two"));
+    assert_eq!(agent.read("out"), "one\ntwo\n");
 }

@@ -1,7 +1,8 @@
 //! Recognises the batch that a crash makes the queue hand over again, so that its lines are not written twice.
 //!
 //! Before a batch is appended, an extended attribute of the file notes its first record and where it starts. A line
-//! is left out only if that record comes first again, and the file holds the same bytes in the same place.
+//! is left out only if that record comes first again, and the file holds the same bytes in the same place. A whole
+//! file is a batch of one record.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -14,7 +15,7 @@ use weirgate_core::RecordId;
 const ATTRIBUTE: &str = "user.weirgate.batch.1";
 
 /// A place in a batch that has been written before.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Bookmark {
     /// How many of its next lines are in files that have been rotated away.
     pub rotated_lines: u64,

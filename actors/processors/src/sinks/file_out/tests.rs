@@ -190,6 +190,19 @@ async fn a_whole_file_replaces_another_only_when_told_to() {
     assert_eq!((site.names(""), site.read("a.csv")), (vec!["a.csv".into()], "second".into()));
 }
 
+#[tokio::test]
+async fn a_whole_file_that_is_sent_again_is_recognised_and_its_twin_is_not() {
+    let (first, twin) = (record("same"), record("same"));
+    let mut site = Site::new("{path: '@/a.csv', format: whole}");
+    site.deliver([first.clone(), first.clone()]).await;
+    assert_eq!(site.names(""), ["a.csv"]);
+    site.deliver([twin.clone()]).await;
+    assert_eq!(site.read(&format!("a.{}.csv", twin.id)), "same");
+    fs::write(site.path("a.csv"), "same, and edited").unwrap();
+    site.deliver([first.clone()]).await;
+    assert_eq!(site.read(&format!("a.{}.csv", first.id)), "same");
+}
+
 #[test]
 fn mistakes_in_the_settings_are_named() {
     for (yaml, expected) in [

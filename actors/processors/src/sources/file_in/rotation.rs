@@ -8,6 +8,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
@@ -207,10 +208,10 @@ impl Tail {
     }
 
     fn note_absence(&mut self, number: u64, listing: &Listing) {
-        let is_open = self.open_file(number).is_some();
+        let is_deleted = self.open_file(number).is_some_and(|held| held.metadata().is_ok_and(|it| it.nlink() == 0));
         let file = self.files.get_mut(&number).expect("a missing file is still tracked");
         let Tailed { location, identity, .. } = &file.stored;
-        let is_out_of_reach = || listing.may_hide(location) || (!is_open && identity.is_unmounted(location));
+        let is_out_of_reach = || listing.may_hide(location) || (!is_deleted && identity.is_unmounted(location));
         match file.presence {
             Presence::Gone => {}
             Presence::Present | Presence::Away if is_out_of_reach() => {
@@ -221,6 +222,8 @@ impl Tail {
                 (file.presence, file.seen.1) = (Presence::Gone, Instant::now());
                 self.changed.insert(number);
                 if before == Presence::Replaced {
+                    // What was seen last is the new content, which is read as a file of its own.
+                    file.seen.0 = file.stored.stamp;
                     self.close_file(number);
                 }
             }

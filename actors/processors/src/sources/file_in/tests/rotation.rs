@@ -208,3 +208,19 @@ async fn a_generation_that_came_and_went_after_the_name_was_seen_empty_is_read()
     site.write("a.log", "three\n");
     assert_eq!(site.texts().await, ["two", "three"]);
 }
+
+#[tokio::test]
+async fn a_file_that_is_filled_copied_and_truncated_before_its_first_turn_is_not_reported_as_lost() {
+    let mut site = Site::job("*.log");
+    site.write("long.log", lines(0..50_000));
+    site.backdate("long.log", 30);
+    site.write("a.log", "");
+    site.backdate("a.log", 20);
+    site.batch().await;
+    site.stop().await;
+    site.write("a.log.1", "copied\n");
+    site.backdate("a.log.1", 10);
+    site.write("a.log", "live\n");
+    assert!(site.texts().await.ends_with(&["copied".into(), "live".into()]));
+    assert_eq!(site.errors(), "");
+}
