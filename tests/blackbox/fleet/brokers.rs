@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::strict_broker::StrictBroker;
 use super::{Fleet, TRIAL, dead_url, feed, tagged, uplink, wait_for_version};
-use crate::support::{Mosquitto, Ran, program, retained, text, wait_until};
+use crate::support::{Authority, LOOPBACK, Mosquitto, Ran, program, retained, text, wait_until};
 
 fn sharing(url: &str, id: &str) -> String {
     format!(
@@ -104,6 +104,30 @@ fn on_a_metered_connection_a_heartbeat_is_sent_only_when_something_has_changed()
     std::thread::sleep(std::time::Duration::from_millis(2500));
     assert_eq!(device.cli(&["stop", "lines"]).code, Some(0));
     assert!(text(&heartbeats.receive().payload).contains("it is stopped"));
+}
+
+#[test]
+fn an_idle_metered_tls_connection_in_a_fleet_comes_to_under_3_mb_a_month() {
+    let authority = Authority::new();
+    let fleet = Fleet::on(Mosquitto::with(&Mosquitto::tls_options(authority.issue("broker", LOOPBACK), "broker")));
+    // Time runs 600 times as fast for pings, and 60 times for heartbeats.
+    let keys = "metered: true, keep_alive: 1s, heartbeat: 1s, tls: {ca: ca.crt}, trusted_keys: ops.pub";
+    let mut device =
+        fleet.device_with("gw", &format!("fleet: {{ url: '{}', {keys} }}", fleet.broker.second_url("mqtts")));
+    device.write("ca.crt", authority.read("ca.crt"));
+    fleet.start(&mut device, &[]);
+    let bytes_after = |pings: usize| {
+        let answered = || fleet.broker.log().matches("Sending PINGRESP to gw-").count();
+        wait_until("it has pinged", || answered() >= pings);
+        let traffic = &device.status()["connections"][0];
+        traffic["bytes_sent"].as_u64().unwrap() + traffic["bytes_received"].as_u64().unwrap()
+    };
+    let joining = bytes_after(1);
+    let ping = (bytes_after(5) - joining) / 4;
+    // A ping each ten minutes, and all that joining takes once a day.
+    let month = 30 * (144 * ping + joining);
+    println!("{joining} bytes to join, {ping} a ping, {month} a month");
+    assert!(ping > 100 && month < 3_000_000, "{month} bytes, with {ping} a ping");
 }
 
 #[test]
