@@ -1,7 +1,7 @@
 //! Logs on standard error, as text or JSON. The level can change while running, and repeats are rate-limited.
 
 use std::collections::HashMap;
-use std::fmt::{Debug, Write as _};
+use std::fmt::{Debug, Display, Write as _};
 use std::io::Write as _;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
@@ -21,6 +21,9 @@ use crate::flows::without_named_secrets;
 /// One place in the code may log this many different lines for one processor in each window.
 const LINES_A_WINDOW: usize = 10;
 const WINDOW: Duration = Duration::from_secs(60);
+
+/// Of a longer line, this many bytes are shown from each end.
+const SHOWN_OF_EACH_END: usize = 1000;
 
 static LEVEL: AtomicU8 = AtomicU8::new(Level::Info as u8);
 
@@ -65,6 +68,22 @@ pub fn start(settings: LogSettings) {
 pub fn set_level(level: Level) {
     LEVEL.store(level as u8, Relaxed);
     callsite::rebuild_interest_cache();
+}
+
+/// Cuts the middle out of a very long line. Secrets must be hidden first, as half of one is not recognised.
+pub fn shortened(line: &str) -> String {
+    let head = line.floor_char_boundary(SHOWN_OF_EACH_END);
+    match line.ceil_char_boundary(line.len().saturating_sub(SHOWN_OF_EACH_END)) {
+        tail if tail <= head => line.into(),
+        tail => format!("{}…{}", &line[..head], &line[tail..]),
+    }
+}
+
+/// Writes a message that may quote any input to standard error.
+pub fn tell(message: impl Display) {
+    for line in message.to_string().lines() {
+        _ = writeln!(std::io::stderr(), "{}", monitor::printable(&shortened(line)));
+    }
 }
 
 fn level() -> LevelFilter {
@@ -136,7 +155,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Logger {
         let name = context.event_span(event).and_then(|span| Some(span.extensions().get::<Line>()?.0.clone()));
         let (mut line, level, processor) = (Line::default(), event.metadata().level(), name.unwrap_or_default());
         event.record(&mut line);
-        line.0 = without_named_secrets(&line.0);
+        line.0 = shortened(&without_named_secrets(&line.0));
         let suppressed = if *level > tracing::Level::INFO {
             0
         } else {
@@ -174,6 +193,13 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Logger {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_line_keeps_both_its_ends_and_whole_characters() {
+        let line = shortened(&format!("start{}end", "é".repeat(100_000)));
+        assert!(line.starts_with("starté") && line.contains("é…é") && line.ends_with("éend") && line.len() < 2010);
+        assert_eq!(shortened(&"é".repeat(1000)), "é".repeat(1000));
+    }
 
     #[test]
     fn repeats_are_left_out_and_counted_in_the_next_window() {

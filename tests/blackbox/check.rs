@@ -113,3 +113,14 @@ fn an_empty_deep_or_exploding_file_is_refused_with_the_cause() {
         assert!(ran.stderr.contains(cause) && ran.stderr.len() < 2000, "{:.2000}", ran.stderr);
     }
 }
+
+#[test]
+fn a_huge_or_hostile_value_and_a_flood_of_mistakes_give_a_short_and_plain_answer() {
+    let agent = Agent::new(&format!("processors: {{a: {{type: stdout, from: \"\\e[2J{}\"}}}}", "x".repeat(50_000)));
+    for ran in [agent.cli(&["check"]), agent.cli(&["check", "--json"]), agent.cli(&["run"])] {
+        let shown = ran.stdout + &ran.stderr;
+        assert!(shown.contains("no processor named") && shown.len() < 6000 && !shown.contains('\x1b'), "{shown:.2000}");
+    }
+    let ran = check(&(0..1000).fold(FLOW.into(), |flow: String, number| flow + &format!("key{number}: 1\n")));
+    assert_eq!((ran.stderr.matches("error: ").count(), ran.stderr.lines().last()), (100, Some("1,000 errors")));
+}

@@ -1,6 +1,6 @@
 //! `weirgate check`, and the same check before a run.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -12,6 +12,7 @@ use crate::agent::FirstFlow;
 use crate::config::Config;
 use crate::fleet::PublicKey;
 use crate::flows::{Flow, Redactor, Remark};
+use crate::logging;
 
 pub fn load(config: &Config, flow: Option<&Path>, registry: &Registry) -> Result<Flow> {
     let hint = |error: anyhow::Error| match flow {
@@ -40,7 +41,7 @@ pub fn report(loaded: Result<Flow>, json: bool, out: &mut impl Write) -> Result<
     }
     let Flow { plan, warnings, .. } = loaded?;
     if !json {
-        write!(io::stderr(), "{warnings}")?;
+        logging::tell(&warnings);
         let kind = if plan.is_job() { "a job that ends by itself" } else { "a flow that runs until stopped" };
         let warned = if warnings.all().is_empty() { String::new() } else { format!("; {}", tally(&warnings)) };
         writeln!(out, "valid: {kind}, with {}{warned}", counted(plan.steps.len() as u64, "processor"))?;
@@ -49,7 +50,7 @@ pub fn report(loaded: Result<Flow>, json: bool, out: &mut impl Write) -> Result<
 }
 
 pub fn tally(findings: &Findings) -> String {
-    let counts = [(findings.errors(), "error"), (findings.all().len() - findings.errors(), "warning")];
+    let counts = [(findings.errors(), "error"), (findings.warnings(), "warning")];
     let parts: Vec<_> = counts.iter().filter(|it| it.0 > 0).map(|(count, noun)| counted(*count as u64, noun)).collect();
     parts.join(", ")
 }

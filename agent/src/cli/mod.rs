@@ -131,10 +131,10 @@ pub fn main(registry: Registry) -> ExitCode {
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    _ = match error.downcast_ref::<Findings>() {
-        Some(findings) => writeln!(io::stderr(), "{findings}{}", check::tally(findings)),
-        None => writeln!(io::stderr(), "error: {error:#}"),
-    };
+    match error.downcast_ref::<Findings>() {
+        Some(findings) => logging::tell(format_args!("{findings}{}", check::tally(findings))),
+        None => logging::tell(format_args!("error: {error:#}")),
+    }
     ExitCode::from(if error.is::<Findings>() || error.is::<WrongCall>() { 2 } else { 1 })
 }
 

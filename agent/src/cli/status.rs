@@ -15,6 +15,7 @@ use super::{counted, print_json};
 use crate::commands::{Command, QueueStatus, Status};
 use crate::fleet::protocol::Standing;
 use crate::flows::Origin;
+use crate::logging::shortened;
 
 pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<()> {
     let status: Status = door.call(Command::Status).await?;
@@ -53,7 +54,7 @@ pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<(
     if !notes.is_empty() {
         writeln!(out)?;
     }
-    notes.iter().try_for_each(|note| Ok(writeln!(out, "{}", printable(note))?))
+    notes.iter().try_for_each(|note| Ok(writeln!(out, "{}", printable(&shortened(note)))?))
 }
 
 pub fn rate(rate: f64) -> String {

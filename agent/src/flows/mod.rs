@@ -28,6 +28,7 @@ pub use self::graph::Graph;
 pub use self::secrets::{Redactor, first_written_secret, hide_secrets, restore_secrets, without_named_secrets};
 use crate::config::Config;
 use crate::fleet::device::Membership;
+use crate::logging::shortened;
 
 /// A checked flow.
 #[derive(Clone)]
@@ -90,7 +91,7 @@ impl Remark {
         let remark = |finding: &weirgate_core::settings::Finding| {
             let (line, column) = finding.span.line_and_column();
             let (severity, file) = (finding.label().into(), finding.span.file.path.to_string_lossy().into());
-            let [message, help] = [&finding.message, &finding.help].map(|text| redactor.apply(text));
+            let [message, help] = [&finding.message, &finding.help].map(|text| shortened(&redactor.apply(text)));
             Self { severity, file, line, column, message, help }
         };
         findings.all().iter().map(remark).collect()

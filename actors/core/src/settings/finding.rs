@@ -12,6 +12,8 @@ use crate::ByteSize;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// How many characters of a line are shown on each side of a mistake. A generated flow may be all one line.
 const SHOWN_AROUND: usize = 160;
+/// Errors past this many are only counted, and warnings left out.
+const MAX_KEPT: usize = 100;
 
 #[derive(Debug, PartialEq)]
 pub struct SourceFile {
@@ -131,29 +133,44 @@ impl fmt::Display for Finding {
 
 /// In the order of the file, each once.
 #[derive(Clone, Debug, Default)]
-pub struct Findings(Vec<Finding>);
+pub struct Findings {
+    kept: Vec<Finding>,
+    more_errors: usize,
+}
 
 impl Findings {
     pub fn push(&mut self, finding: Finding) {
+        if self.count(finding.severity) == MAX_KEPT {
+            self.more_errors += usize::from(finding.severity == Severity::Error);
+            return;
+        }
         let place = |finding: &Finding| (finding.span.file.path.clone(), finding.span.bytes.start);
         let is_news = |known: &Finding| *known != finding && !(known.is_final && known.span == finding.span);
-        if self.0.iter().all(is_news) {
-            self.0.insert(self.0.partition_point(|earlier| place(earlier) <= place(&finding)), finding);
+        if self.kept.iter().all(is_news) {
+            self.kept.insert(self.kept.partition_point(|earlier| place(earlier) <= place(&finding)), finding);
         }
     }
 
     pub fn errors(&self) -> usize {
-        self.0.iter().filter(|finding| finding.severity == Severity::Error).count()
+        self.count(Severity::Error) + self.more_errors
+    }
+
+    pub fn warnings(&self) -> usize {
+        self.count(Severity::Warning)
+    }
+
+    fn count(&self, severity: Severity) -> usize {
+        self.kept.iter().filter(|finding| finding.severity == severity).count()
     }
 
     pub fn all(&self) -> &[Finding] {
-        &self.0
+        &self.kept
     }
 }
 
 impl fmt::Display for Findings {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        self.0.iter().try_for_each(|finding| writeln!(out, "{finding}"))
+        self.kept.iter().try_for_each(|finding| writeln!(out, "{finding}"))
     }
 }
 
