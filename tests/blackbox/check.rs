@@ -123,4 +123,6 @@ fn a_huge_or_hostile_value_and_a_flood_of_mistakes_give_a_short_and_plain_answer
     }
     let ran = check(&(0..1000).fold(FLOW.into(), |flow: String, number| flow + &format!("key{number}: 1\n")));
     assert_eq!((ran.stderr.matches("error: ").count(), ran.stderr.lines().last()), (100, Some("1,000 errors")));
+    let keys: String = (0..50_000).map(|number| format!("key{number}: 1, ")).collect();
+    assert!(check(&FLOW.replace("format: json", &(keys + "format: json"))).stderr.ends_with("\n100 errors\n"));
 }

@@ -13,7 +13,7 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 /// How many characters of a line are shown on each side of a mistake. A generated flow may be all one line.
 const SHOWN_AROUND: usize = 160;
 /// Errors past this many are only counted, and warnings left out.
-const MAX_KEPT: usize = 100;
+pub(super) const MAX_KEPT: usize = 100;
 
 #[derive(Debug, PartialEq)]
 pub struct SourceFile {

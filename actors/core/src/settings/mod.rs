@@ -129,7 +129,7 @@ pub fn read<T: DeserializeOwned>(node: &Node, findings: &mut Findings) -> Option
             return None;
         }
         findings.push(Finding::error(&span, error.message).help(error.help));
-        if error.missing.is_some() {
+        if error.missing.is_some() || findings.errors() > finding::MAX_KEPT {
             return None;
         }
         excused.push(node.prune(&span)?);
