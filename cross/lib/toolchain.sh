@@ -14,25 +14,15 @@ rustup_adds() { RUSTUP_MAX_RETRIES=0 rustup "$1" add "$2" >/dev/null 2>&1; }
 use_standard_library() {
   [[ -d $(rustc --print target-libdir --target "$triple") ]] || rustup_adds target "$triple" || {
     say "rustup cannot add $triple, so the standard library is built from source"
-    build_standard_library
+    build_standard_library panic-unwind
   }
 }
 
-# build_standard_library [FEATURE]: adds to $cargo_flags and $rust_flags what builds it from source.
+# build_standard_library FEATURES: adds to $cargo_flags and $rust_flags what builds it from source.
 build_standard_library() {
-  local version library=lib/rustlib/src/rust/library sources
-  version=$(rustc --version | cut -d' ' -f2)
-  sources=$cache/rust-src-$version/$library
-  if [[ ! -d $sources ]]; then
-    if [[ -d $(rustc --print sysroot)/$library ]] || rustup_adds component rust-src; then
-      sources=$(rustc --print sysroot)/$library
-    else
-      command -v micromamba >/dev/null || die "Rust's sources are missing; run: rustup component add rust-src"
-      micromamba create --quiet --yes --prefix "$cache/rust-src-$version" \
-        --override-channels --channel conda-forge --no-deps "rust-src=$version" >&2
-    fi
-  fi
-  export RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$sources
-  cargo_flags+=("-Zbuild-std=std,panic_unwind" "-Zbuild-std-features=panic-unwind${1:+,$1}")
+  [[ -d $(rustc --print sysroot)/lib/rustlib/src/rust/library ]] || rustup_adds component rust-src ||
+    die "Rust's sources are missing; run: rustup component add rust-src"
+  export RUSTC_BOOTSTRAP=1
+  cargo_flags+=("-Zbuild-std=std,panic_unwind" "-Zbuild-std-features=$1")
   rust_flags+=(-Clink-self-contained=no)
 }
