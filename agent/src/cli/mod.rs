@@ -7,6 +7,7 @@ mod fleet;
 #[cfg(feature = "field")]
 mod modbus;
 mod operate;
+#[cfg(feature = "provenance")]
 mod provenance;
 mod queue;
 mod status;

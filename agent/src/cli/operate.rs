@@ -10,7 +10,7 @@ use weirgate_core::monitor::printable;
 use weirgate_core::settings::SourceFile;
 
 use super::door::Door;
-use super::{audit, counted, print_json, provenance, queue, status, top, wrong_call};
+use super::{audit, counted, print_json, queue, status, top, wrong_call};
 use crate::commands::{Applied, Checked, Command, FlowText, Tapped, TappedRecord, WrongCall};
 use crate::flows::DryRun;
 use crate::logging::Level;
@@ -26,7 +26,8 @@ pub enum Action {
     Queue(queue::Action),
     /// Find out what happened to records, and send them again
     #[command(subcommand)]
-    Provenance(provenance::Action),
+    #[cfg(feature = "provenance")]
+    Provenance(super::provenance::Action),
     /// Read the flow file again, and change only what differs; SIGHUP does the same
     Reload {
         /// Go back to the device's own flow file, even if a pushed flow is running
@@ -76,6 +77,7 @@ impl Action {
             Self::Status | Self::Top => status::show(door, json, out).await,
             Self::Audit { limit } => audit::show(door, limit, json, out).await,
             Self::Queue(action) => action.run(door, json, out).await,
+            #[cfg(feature = "provenance")]
             Self::Provenance(action) => action.run(door, json, out).await,
             Self::Reload { local } => apply(door, Command::Reload { local }, json, out).await,
             Self::Flow(FlowAction::Apply { flow }) => {

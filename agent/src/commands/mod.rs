@@ -2,6 +2,7 @@
 
 mod audit;
 mod flow;
+#[cfg(feature = "provenance")]
 mod provenance;
 mod queue;
 mod status;
@@ -23,6 +24,7 @@ use weirgate_store::Store;
 use self::audit::Audit;
 pub use self::audit::{Change, local_user};
 pub use self::flow::{Applied, Checked, FlowText};
+#[cfg(feature = "provenance")]
 pub use self::provenance::{Filter, Found, Lineage, Relative, Replayed, Shown};
 pub use self::queue::{Moved, QueuedRecord, Records, Selection};
 pub use self::status::{QueueStatus, Status};
@@ -96,20 +98,24 @@ pub enum Command {
         tap: Option<u32>,
     },
     /// Answers with [`Found`].
+    #[cfg(feature = "provenance")]
     ProvenanceSearch {
         filter: Filter,
         after: Option<String>,
         limit: usize,
     },
     /// Answers with [`Lineage`].
+    #[cfg(feature = "provenance")]
     ProvenanceLineage {
         id: String,
     },
     /// Answers with [`Shown`].
+    #[cfg(feature = "provenance")]
     ProvenanceShow {
         id: String,
     },
     /// Answers with [`Replayed`].
+    #[cfg(feature = "provenance")]
     ProvenanceReplay {
         filter: Filter,
         to: Option<Text>,
@@ -127,21 +133,15 @@ impl Command {
     }
 
     fn changes_something(&self) -> bool {
-        !matches!(
-            self,
-            Self::Status
-                | Self::QueueRead { .. }
-                | Self::QueueContent { .. }
-                | Self::FlowGet
-                | Self::FlowGraph
-                | Self::Audit { .. }
-                | Self::FlowCheck { .. }
-                | Self::Tap { .. }
-                | Self::ProvenanceSearch { .. }
-                | Self::ProvenanceLineage { .. }
-                | Self::ProvenanceShow { .. }
-                | Self::ProvenanceReplay { dry_run: true, .. }
-        )
+        match self {
+            Self::Status | Self::QueueRead { .. } | Self::QueueContent { .. } | Self::Audit { .. } => false,
+            Self::FlowGet | Self::FlowGraph | Self::FlowCheck { .. } | Self::Tap { .. } => false,
+            #[cfg(feature = "provenance")]
+            Self::ProvenanceSearch { .. } | Self::ProvenanceLineage { .. } | Self::ProvenanceShow { .. } => false,
+            #[cfg(feature = "provenance")]
+            Self::ProvenanceReplay { dry_run, .. } => !dry_run,
+            _ => true,
+        }
     }
 
     /// For the log. A flow's text is left out, as it may hold a password.
@@ -261,11 +261,15 @@ impl Commands {
             Command::ProcessorStop { processor } => to_raw_value(&self.set_stopped(processor, true).await?)?,
             Command::ProcessorStart { processor } => to_raw_value(&self.set_stopped(processor, false).await?)?,
             Command::Tap { output, tap } => to_raw_value(&self.tap(output, *tap).await?)?,
+            #[cfg(feature = "provenance")]
             Command::ProvenanceSearch { filter, after, limit } => {
                 to_raw_value(&self.search(filter, after.as_deref(), *limit).await?)?
             }
+            #[cfg(feature = "provenance")]
             Command::ProvenanceLineage { id } => to_raw_value(&self.lineage(id).await?)?,
+            #[cfg(feature = "provenance")]
             Command::ProvenanceShow { id } => to_raw_value(&self.show(id).await?)?,
+            #[cfg(feature = "provenance")]
             Command::ProvenanceReplay { filter, to, dry_run } => {
                 to_raw_value(&self.replay(filter, to.as_deref(), *dry_run).await?)?
             }
