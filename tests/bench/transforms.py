@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times each transform on a million records: JSON Lines from a file, through `parse` and the steps, to a file.
 
-    tests/bench/transforms.py target/release/weirgate [CASE...]
+tests/bench/transforms.py target/release/weirgate [CASE...]
 """
 
 import os

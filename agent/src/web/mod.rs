@@ -17,4 +17,5 @@ mod tokens;
 pub use self::agent_api::serve_agent;
 pub use self::fleet_api::serve_fleet;
 pub use self::settings::WebSettings;
+#[cfg(feature = "demo")]
 pub use self::tokens::new_token;

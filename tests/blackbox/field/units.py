@@ -39,7 +39,7 @@ def unit(number: str, layout: dict[str, Any]) -> SimDevice:
             reads_of_late += 1
             if reads_of_late == 2:
                 # It blocks the whole server, as a slow device answers nothing else meanwhile.
-                time.sleep(1.5)
+                time.sleep(1.5)  # noqa: ASYNC251
 
     tables = (bits("coil"), bits("discrete"), registers("holding"), registers("input"))
     return SimDevice(int(number), tables, action=on_access)

@@ -103,7 +103,7 @@ impl Request {
             _ if self.reads_bits() => {
                 Ok((0..self.count()).map(|bit| u16::from(data[bit / 8] >> (bit % 8) & 1)).collect())
             }
-            _ => Ok(data.chunks_exact(2).map(|pair| u16::from_be_bytes([pair[0], pair[1]])).collect()),
+            _ => Ok(data.as_chunks().0.iter().copied().map(u16::from_be_bytes).collect()),
         }
     }
 }

@@ -74,7 +74,7 @@ fn spellings(path: &Path) -> Vec<PathBuf> {
 /// The setting at `span`, with its variables filled in.
 fn text_at<'a>(node: &'a Node, span: &Span) -> Option<&'a str> {
     if let Some(text) = node.as_str() {
-        return Some(text).filter(|_| node.span == *span);
+        return (node.span == *span).then_some(text);
     }
     let values = node.entries().iter().map(|(_, value)| value);
     let items = node.items().iter().filter(|item| !std::ptr::eq(*item, node));

@@ -82,7 +82,8 @@ impl Member {
             held.iter().flat_map(|(payload, _)| Signed::<Push>::read_lines(payload, &self.membership.topics));
         let signer = |line: Result<Signed<Push>>| {
             let signed = line.ok().filter(|signed| signed.body == *push)?;
-            Some(format!("fleet key {}", signed.signer())).filter(|_| signed.trusted_by(&keys).is_ok())
+            let name = format!("fleet key {}", signed.signer());
+            signed.trusted_by(&keys).is_ok().then_some(name)
         };
         lines.find_map(signer).unwrap_or_else(|| "fleet".into())
     }

@@ -244,7 +244,7 @@ impl Field {
             _ => self.number_bits(value, exponent)?.to_be_bytes()[8 - count * 2..].to_vec(),
         };
         bytes.resize(count * 2, 0);
-        let words: Vec<_> = bytes.chunks_exact(2).map(|pair| u16::from_be_bytes([pair[0], pair[1]])).collect();
+        let words: Vec<_> = bytes.as_chunks().0.iter().copied().map(u16::from_be_bytes).collect();
         Ok(self.order(order).arrange(kind, &words))
     }
 

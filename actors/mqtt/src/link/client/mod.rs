@@ -201,7 +201,7 @@ impl Client {
             let Visit { last_read, last_write, pings, pongs, .. } = self.visit;
             let quiet_since = if pings == pongs { last_read.min(last_write) } else { last_write };
             // While a write is stuck, another ping behind it would say nothing.
-            let ping_at = Some(quiet_since + keep_alive).filter(|_| self.out.is_empty() || pings == pongs);
+            let ping_at = (self.out.is_empty() || pings == pongs).then_some(quiet_since + keep_alive);
             if is_marker_due || ping_at.is_some_and(|at| at <= now) {
                 self.ping(now);
             }

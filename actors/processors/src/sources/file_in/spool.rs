@@ -165,7 +165,8 @@ impl Spool {
             return Ok(None);
         }
         let file = UntilClosed(open_file(&found.path)?, &self.outbox);
-        Ok(Some(self.context.importer.import(file, found.stamp.size)?).filter(|_| is_as_listed()))
+        let content = self.context.importer.import(file, found.stamp.size)?;
+        Ok(is_as_listed().then_some(content))
     }
 
     fn emit(&mut self, found: Found, content: Content) {

@@ -213,7 +213,7 @@ impl Tail {
             Ok(Some((turn, ending))) => {
                 file.stored.is_drained = turn == Turn::Drained;
                 self.outbox.clear_problem(&file.stored.location);
-                let closing = Some(closing_time(&self.settings)).filter(|_| !file.stored.awaits_writer);
+                let closing = (!file.stored.awaits_writer).then(|| closing_time(&self.settings));
                 let next = match ending {
                     _ if turn == Turn::Drained && !is_gone => None,
                     Ending::Open => pausing_time(&self.settings).or(closing),
