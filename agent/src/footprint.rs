@@ -10,9 +10,8 @@ unsafe extern "C" {
     static etext: u8;
 }
 
-/// Each stripe costs the kernel a little memory, so a device's static build has fewer. Advice for less than a page is
-/// refused, which does no harm.
-const STRIPE: usize = if cfg!(target_env = "musl") { 16 << 10 } else { 8 << 10 };
+/// Each stripe costs the kernel a little memory. Advice for less than a page is refused, which does no harm.
+const STRIPE: usize = 8 << 10;
 const LARGEST_PAGE: usize = 64 << 10;
 
 fn code_size() -> usize {
