@@ -63,6 +63,8 @@ make_root() {
   ln -s /proc/mounts "$folder/etc/mtab"
   ln -s /run/resolv.conf "$folder/etc/resolv.conf"
   ln -s /boot/weirgate "$folder/etc/weirgate"
-  # A block is read whole, so a larger one would fill memory with code that is never run.
-  mksquashfs "$folder" "$1" -all-root -comp lz4 -b 4K -no-xattrs -quiet -no-progress
+  # A block is read whole, so a larger one would fill memory with code that is never run. It cannot be under a page.
+  local block=4K
+  ! grep -qx CONFIG_ARM64_16K_PAGES=y "$(file_in "$kernel" 'config-*')" || block=16K
+  mksquashfs "$folder" "$1" -all-root -comp lz4 -b $block -no-xattrs -quiet -no-progress
 }

@@ -72,6 +72,15 @@ class Arm64In64Mb(WithImage):
         self.boot(image, "--memory", "64")
         self.assert_arrive(range(sent))
 
+    def test_a_burst_during_an_outage_is_stored_and_drained(self) -> None:
+        self.boot(self.personalise(self.make_image()), "--memory", "64")
+        self.wait_for_subscriptions(1)
+        self.set_uplink(up=False)
+        self.publish(range(20_000))
+        self.wait_until("all is acknowledged", lambda: self.acknowledged() == 20_000)
+        self.set_uplink(up=True)
+        self.assert_arrive(range(20_000))
+
     def test_it_sets_its_clock_forwards_and_idles_in_5_mb(self) -> None:
         in_1970 = ["-rtc", "base=1970-01-02", *time_server.start()]
         guest = self.boot(self.personalise(self.make_image()), "--memory", "64", "--shell", "--", *in_1970)

@@ -102,6 +102,15 @@ fn a_wrong_queue_or_folder_is_named() {
 }
 
 #[test]
+fn commands_need_none_of_the_variables_that_only_the_service_has() {
+    let mut agent = agent_with_trouble();
+    agent.stop().write("agent.yaml", "{ id: '${DEVICE_ID}', vars: { site: '${SITE}' } }");
+    agent.start_with(&[("DEVICE_ID", "gw-7"), ("SITE", "north")]);
+    assert_eq!(agent.status()["id"], "gw-7");
+    assert_eq!(agent.stop().queued("cloud"), 3);
+}
+
+#[test]
 fn the_data_folder_and_its_socket_are_private() {
     let agent = agent_with_trouble();
     for name in ["data", "data/control.sock", "data/queues.db"] {

@@ -7,6 +7,7 @@ pub mod content;
 pub mod event;
 pub mod expr;
 pub mod json;
+pub mod memory;
 pub mod monitor;
 pub mod parcel;
 pub mod processor;

@@ -5,7 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot::{Receiver, Sender};
 use weirgate_core::event::Event;
-use weirgate_core::record::{BATCH_BYTES, BATCH_RECORDS};
+use weirgate_core::memory::batch_records;
+use weirgate_core::record::BATCH_BYTES;
 use weirgate_core::session::{State, StateChange};
 use weirgate_core::{Record, Timestamp};
 
@@ -49,7 +50,7 @@ impl Commit {
     /// Joins the last row of that queue where both are small, since larger rows compress better.
     pub fn append(&mut self, queue: &Key, mut records: Vec<Record>, bytes: u64) {
         let fits = |last: &Append| {
-            last.records.len() + records.len() <= BATCH_RECORDS && last.bytes + bytes <= BATCH_BYTES as u64
+            last.records.len() + records.len() <= batch_records() && last.bytes + bytes <= BATCH_BYTES as u64
         };
         match self.appends.iter_mut().rfind(|last| last.queue == *queue) {
             _ if records.is_empty() => {}

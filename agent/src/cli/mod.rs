@@ -173,7 +173,8 @@ impl Cli {
             #[cfg(feature = "demo")]
             Action::Demo { stay } => crate::demo::run(stay).await?,
             Action::Operate(action) => {
-                Door::with(&config()?, async |door| action.run(door, self.json, out).await).await?
+                let config = Config::load_for_commands(self.config.as_deref(), self.data_dir.as_deref());
+                Door::with(&config.map_err(wrong_call)?, async |door| action.run(door, self.json, out).await).await?
             }
             Action::Fleet(fleet) => fleet.run(self.json, out).await?,
             #[cfg(feature = "field")]

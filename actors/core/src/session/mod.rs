@@ -24,7 +24,8 @@ pub use self::timeline::Moment;
 use self::timeline::Timeline;
 use crate::clock::{CLOCK_UNSET, is_synced};
 use crate::event::{EventKind, IdRuns};
-use crate::record::{BATCH_BYTES, BATCH_RECORDS};
+use crate::memory::batch_records;
+use crate::record::BATCH_BYTES;
 use crate::{Content, Context, Map, Record, RecordId, Text, Timestamp, Value};
 
 /// One of a processor's outputs: `failure`, or one of those that its settings describe.
@@ -170,7 +171,7 @@ impl Session {
     /// Whether a source has made enough for one batch.
     pub fn is_full(&self) -> bool {
         let (records, bytes) = self.work.made;
-        records >= BATCH_RECORDS as u64 || bytes >= (BATCH_BYTES as u64).min(self.context.importer.limit / 4).max(1)
+        records >= batch_records() as u64 || bytes >= (BATCH_BYTES as u64).min(self.context.importer.limit / 4).max(1)
     }
 
     pub fn read(&self, record: &Record) -> io::Result<Box<dyn BufRead + Send>> {

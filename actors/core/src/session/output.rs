@@ -7,8 +7,9 @@ use anyhow::{Result, anyhow};
 
 use super::Port;
 use crate::event::{Event, EventKind, IdRuns};
+use crate::memory::batch_records;
 use crate::monitor::Totals;
-use crate::record::{BATCH_BYTES, BATCH_RECORDS};
+use crate::record::BATCH_BYTES;
 use crate::{Content, Context, Map, Record, RecordId, Timestamp};
 
 /// How far back to look for an event that a record can join. Reasons may all differ, so the search is bounded.
@@ -195,7 +196,7 @@ impl Output {
     /// Takes about a batch, and counts it in the processor's monitor.
     pub fn next_chunk(&mut self, context: &Context) -> Chunk {
         let mut chunk = std::mem::take(&mut self.first);
-        let mut room = (BATCH_RECORDS, BATCH_BYTES as u64);
+        let mut room = (batch_records(), BATCH_BYTES as u64);
         let mut now = None;
         while let Some((stream, _)) = self.rest.front_mut() {
             if stream.draw(&context.name, *now.get_or_insert_with(|| context.clock.now()), &mut chunk, &mut room) {

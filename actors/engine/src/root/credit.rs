@@ -4,10 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 
 use tokio::sync::Notify;
+use weirgate_core::memory::fitted;
 use weirgate_core::session::AfterCommit;
 
 const MAX_TREES: usize = 64;
-const MAX_RECORDS: u64 = 16_384;
+const MAX_RECORDS: usize = 16_384;
 pub const MAX_BYTES: u64 = 4 << 20;
 
 /// What one tree took, and what is to happen when it is durable.
@@ -34,7 +35,7 @@ impl Credit {
     /// Any credit at all is enough for one more batch, so a large one is never starved.
     pub fn is_available(&self) -> bool {
         let (records, bytes) = self.lent.get();
-        self.loans.borrow().len() < MAX_TREES && records < MAX_RECORDS && bytes < self.max_bytes
+        self.loans.borrow().len() < MAX_TREES && records < fitted(MAX_RECORDS) as u64 && bytes < self.max_bytes
     }
 
     pub async fn available(&self) {

@@ -13,6 +13,7 @@ use anyhow::{Result, anyhow};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use weirgate_core::event::EventKind;
+use weirgate_core::memory::fitted;
 use weirgate_core::monitor::Activity;
 use weirgate_core::parcel::{Round, Slip};
 use weirgate_core::registry::{AnySink, OpenSink};
@@ -104,7 +105,8 @@ impl Window {
         let handed = self.handed.borrow();
         let records: usize = handed.iter().map(|it| it.slip.records.len() - it.released).sum();
         // A sink may need a second record to tell a bad one from an outage, however large the first is.
-        records >= WINDOW_RECORDS || records > 1 && handed.iter().map(|it| it.bytes).sum::<u64>() >= WINDOW_BYTES
+        records >= fitted(WINDOW_RECORDS)
+            || records > 1 && handed.iter().map(|it| it.bytes).sum::<u64>() >= WINDOW_BYTES
     }
 
     fn is_empty(&self) -> bool {

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use bytes::Bytes;
-use weirgate_core::record::BATCH_RECORDS;
+use weirgate_core::memory::batch_records;
 use weirgate_core::{Content, Outcome, RecordId};
 
 use super::format::{Block, Load, Packed};
@@ -105,7 +105,7 @@ impl Packer {
         let (mut sum, waiting) = (0, (self.cursor.token..parcels.end()).filter_map(|token| parcels.get(token)));
         waiting.zip(1..).any(|(record, count)| {
             sum += record.content.size() + 8;
-            sum >= bytes as u64 || count == BATCH_RECORDS
+            sum >= bytes as u64 || count == batch_records()
         })
     }
 

@@ -5,7 +5,8 @@ use std::io::ErrorKind;
 use actix::{Context, Handler};
 use bytes::Bytes;
 use weirgate_core::Record;
-use weirgate_core::record::{BATCH_BYTES, BATCH_RECORDS};
+use weirgate_core::memory::{batch_records, fitted};
+use weirgate_core::record::BATCH_BYTES;
 
 use super::Queues;
 use crate::database::{Fault, Result, Write};
@@ -14,7 +15,7 @@ use crate::messages::Read;
 use crate::{Key, Page, Wait};
 
 /// For all queues together.
-const FRESH_BYTES: u64 = 4 << 20;
+const FRESH_BYTES: usize = 4 << 20;
 /// For each queue. A small batch may keep a large read buffer alive, so bytes alone are no bound.
 const FRESH_BATCHES: usize = 16;
 
@@ -35,7 +36,7 @@ impl Queues {
         let kept: u64 = self.queues.values().flat_map(|queue| &queue.fresh).map(|(.., bytes)| bytes).sum();
         let queue = self.queue(key);
         let is_read = queue.share.is_some() && !key.is_dead_letters();
-        let has_room = kept + bytes <= FRESH_BYTES && queue.fresh.len() < FRESH_BATCHES;
+        let has_room = kept + bytes <= fitted(FRESH_BYTES) as u64 && queue.fresh.len() < FRESH_BATCHES;
         if is_read && (has_room || (queue.reader.is_some() && queue.fresh.is_empty())) {
             queue.fresh.push_back((first, records, bytes));
         }
@@ -77,7 +78,7 @@ impl Queues {
             queue.fresh.retain(|(first, ..)| *first >= from);
             while let Some((_, records, _)) = queue.fresh.pop_front_if(|(first, records, _)| {
                 *first == page.end()
-                    && (page.records.is_empty() || page.records.len() + records.len() <= BATCH_RECORDS / 8)
+                    && (page.records.is_empty() || page.records.len() + records.len() <= batch_records() / 8)
             }) {
                 if page.records.is_empty() { page.records = records } else { page.records.extend(records) }
             }
@@ -121,7 +122,7 @@ impl Queues {
                 Err(Unreadable::Damaged(cause)) => stopped = Ok(Some(DamagedRow { first, count, body, cause })),
                 Err(Unreadable::ForNow(fault)) => stopped = Err(fault),
             }
-            matches!(stopped, Ok(None)) && page.records.len() < BATCH_RECORDS / 2 && bytes < BATCH_BYTES as u64 / 2
+            matches!(stopped, Ok(None)) && page.records.len() < batch_records() / 2 && bytes < BATCH_BYTES as u64 / 2
         })?;
         Ok((page, stopped?))
     }

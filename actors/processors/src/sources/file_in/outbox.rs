@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use tokio::sync::mpsc::Sender;
-use weirgate_core::record::{BATCH_BYTES, BATCH_RECORDS};
+use weirgate_core::memory::batch_records;
+use weirgate_core::record::BATCH_BYTES;
 use weirgate_core::session::StateChange;
 use weirgate_core::{Content, Context, Map, Monitor, Progress, Record, Text};
 
@@ -118,7 +119,7 @@ impl Outbox {
     }
 
     pub fn is_full(&self) -> bool {
-        self.records >= BATCH_RECORDS || self.bytes >= self.max_bytes
+        self.records >= batch_records() || self.bytes >= self.max_bytes
     }
 
     /// True once the source has been closed.
