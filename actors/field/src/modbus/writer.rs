@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
+use weirgate_core::memory::fitted;
 use weirgate_core::{Content, Context, Outcome, Parcel, Record, Value};
 use weirgate_net::Trouble;
 
@@ -16,7 +17,9 @@ use super::{Bus, Fault, Rest};
 /// A unit that stays silent is tried again after at most this many timeouts.
 const LONGEST_REST: u32 = 5;
 /// A sink is handed about this many records past one that has no outcome, and then no more.
-const MOST_PASSED: u64 = 4000;
+fn most_passed() -> u64 {
+    fitted(4000) as u64
+}
 
 pub struct Job {
     pub parcel: Rc<Parcel>,
@@ -102,9 +105,9 @@ impl Writer {
             let outcome = match self.silent.get(&job.unit) {
                 _ if job.parcel.is_recalled() => return false,
                 _ if job.deadline <= now => Outcome::Expired("max_age"),
-                Some((rest, fault)) if rest.failures > 1 && self.arrived - number > MOST_PASSED => {
-                    Outcome::Failed(format!("unit {}: {fault}, and {MOST_PASSED} records have come since", job.unit))
-                }
+                Some((rest, fault)) if rest.failures > 1 && self.arrived - number > most_passed() => Outcome::Failed(
+                    format!("unit {}: {fault}, and {} records have come since", job.unit, most_passed()),
+                ),
                 _ => return true,
             };
             job.parcel.settle(job.index, outcome);
