@@ -10,7 +10,8 @@ use crate::readings;
 
 /// How many messages the sending broker leaves unacknowledged.
 const WINDOW: usize = 1000;
-const STALL: Duration = Duration::from_secs(20);
+/// Mosquitto waits up to 30 s before it connects again.
+const STALL: Duration = Duration::from_secs(90);
 
 #[derive(Default)]
 pub struct Tally {

@@ -87,7 +87,7 @@ impl Forwarder {
                 if !script.exists() {
                     let mut npm = Command::new(program("npm"));
                     assert!(
-                        npm.args(["install", "--silent", "node-red@4", "--prefix"])
+                        npm.args(["install", "--silent", "node-red@5", "--prefix"])
                             .arg(&home)
                             .status()
                             .unwrap()

@@ -1,4 +1,4 @@
-//! `cargo bench --bench peers [NAME…]` measures Weirgate beside its peers, in turns, and prints the medians.
+//! `cargo bench --bench peers [-- NAME…]` measures Weirgate beside its peers, in turns, and prints the medians.
 
 mod ends;
 mod forwarders;
