@@ -1,0 +1,1 @@
+//! `sql_in` and `sql_out`.
