@@ -4,18 +4,19 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use weirgate_core::monitor::Totals;
 use weirgate_core::registry::Role;
 use weirgate_core::{Clock, Registry};
-use weirgate_engine::plan::Step;
-use weirgate_engine::{Engine, forget_state};
+use weirgate_engine::Engine;
 use weirgate_store::{DEAD_LETTERS, DataFolder, InUse, Store};
 
 use crate::commands::{Command, Commands, Status};
 use crate::config::Config;
 use crate::fleet::device::Attendance;
 use crate::flows::{Flow, Flows};
+use crate::job::{Job, Summary};
 use crate::{control, footprint, identity, systemd};
 
 /// Long enough for a command on the stopped agent's folder to finish, or for a killed agent to be gone.
@@ -76,8 +77,14 @@ pub enum FirstFlow {
     OfFleet(PathBuf),
 }
 
-/// Runs until the flow is finished or a signal comes. `restart` makes the sources start over.
-pub async fn run(config: Rc<Config>, registry: Rc<Registry>, first: FirstFlow, restart: bool) -> Result<()> {
+/// Runs until a job is over, which `watch` sees on its way, or a signal comes. `restart` begins a new run.
+pub async fn run(
+    config: Rc<Config>,
+    registry: Rc<Registry>,
+    first: FirstFlow,
+    restart: bool,
+    mut watch: Box<dyn FnMut(&Summary)>,
+) -> Result<Option<Summary>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (hangup, began) = (signal(SignalKind::hangup())?, Instant::now());
     footprint::release_code();
@@ -93,8 +100,7 @@ pub async fn run(config: Rc<Config>, registry: Rc<Registry>, first: FirstFlow, r
     let flow = checked.or_else(|| Some(flows.membership.as_ref()?.flow_at_start(&flows))).unwrap_or_else(Flow::none);
     let plan = &flow.plan;
     if restart {
-        let has_state = |step: &&Step| matches!(step.role, Role::Source | Role::StatefulTransform);
-        forget_state(&agent.store, plan, plan.steps.iter().filter(has_state)).await?;
+        weirgate_engine::restart(&agent.store, plan).await?;
     }
     let place = config.store_folder().map_or("memory".into(), |folder| folder.display().to_string());
     tracing::info!("running {} processors as {}, with queues in {place}", plan.steps.len(), config.device().id);
@@ -106,14 +112,16 @@ pub async fn run(config: Rc<Config>, registry: Rc<Registry>, first: FirstFlow, r
     agent.commands.warn_of_unread_queues().await?;
     let service = systemd::Service::ready(&agent.engine, &agent.store);
     footprint::release_code();
-    let has_finished = tokio::select! {
+    let first = flows.running();
+    let job = Job { engine: &agent.engine, store: &agent.store, plan: &first.plan };
+    let ended = tokio::select! {
         // A device stays in reach after a job.
-        () = agent.engine.finished(), if !is_in_fleet => true,
-        () = reload_at_each(hangup, &commands) => false,
-        _ = terminate.recv() => false,
-        _ = interrupt.recv() => false,
+        summary = job.follow(&mut watch), if !is_in_fleet => Some(summary),
+        () = reload_at_each(hangup, &commands) => None,
+        _ = terminate.recv() => None,
+        _ = interrupt.recv() => None,
     };
-    drop(service);
+    drop((service, watch));
     std::thread::spawn(|| {
         std::thread::sleep(STOP_DEADLINE);
         tracing::error!("could not stop cleanly in {} seconds; nothing acknowledged is lost", STOP_DEADLINE.as_secs());
@@ -123,27 +131,28 @@ pub async fn run(config: Rc<Config>, registry: Rc<Registry>, first: FirstFlow, r
     if let Some(attendance) = attendance {
         attendance.leave().await;
     }
-    let (status, flow) = (agent.stop().await?, flows.running());
-    let names = |role: Role| flow.plan.steps.iter().filter(move |step| step.role == role);
-    let total = |role, figure: fn(&weirgate_core::monitor::Totals) -> u64| {
-        let of_role = status.flow.processors.iter().filter(|it| names(role).any(|step| step.name == it.name));
-        of_role.map(|processor| figure(&processor.figures.totals)).sum::<u64>()
+    let summary = match ended {
+        None if !is_in_fleet && flows.running().plan.is_job() => job.stop().await?,
+        ended => ended.transpose()?,
     };
-    let (read, sent) = (total(Role::Source, |it| it.records_in), total(Role::Sink, |it| it.records_out));
+    let status = agent.stop().await?;
     let (dead, waiting): (Vec<_>, _) = status.queues.iter().partition(|queue| queue.name == DEAD_LETTERS);
     let [dead, waiting] = [dead, waiting].map(|queues| queues.iter().map(|queue| queue.report.records).sum::<u64>());
-    let (how, seconds) = (if has_finished { "finished" } else { "stopped" }, began.elapsed().as_secs_f64());
-    tracing::info!("{how} after {seconds:.1} s: {read} records read, {sent} sent, {waiting} queued");
     if dead > 0 {
         tracing::warn!("{dead} records are dead letters; `weirgate queue peek` shows why");
     }
-    if has_finished && read == 0 && !restart {
-        tracing::info!("there was nothing new to read; `--restart` reads everything again");
+    if summary.is_none() {
+        let flow = flows.running();
+        let total = |role, figure: fn(&Totals) -> u64| {
+            let has_role = |name: &str| flow.plan.step(name).is_some_and(|step| step.role == role);
+            let of_role = status.flow.processors.iter().filter(|processor| has_role(&processor.name));
+            of_role.map(|processor| figure(&processor.figures.totals)).sum::<u64>()
+        };
+        let (read, sent) = (total(Role::Source, |it| it.records_in), total(Role::Sink, |it| it.records_out));
+        let seconds = began.elapsed().as_secs_f64();
+        tracing::info!("stopped after {seconds:.1} s: {read} records read, {sent} sent, {waiting} queued");
     }
-    if flow.plan.is_job() && !has_finished && !is_in_fleet {
-        bail!("the job was stopped before its end; run it again to go on from there");
-    }
-    Ok(())
+    Ok(summary)
 }
 
 async fn reload_at_each(mut hangup: Signal, commands: &Rc<Commands>) {

@@ -13,6 +13,7 @@ mod flow_test;
 mod flows;
 mod footprint;
 mod identity;
+mod job;
 mod logging;
 mod reference;
 mod systemd;

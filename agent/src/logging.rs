@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::{Debug, Display, Write as _};
 use std::io::Write as _;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -26,6 +26,9 @@ const WINDOW: Duration = Duration::from_secs(60);
 const SHOWN_OF_EACH_END: usize = 1000;
 
 static LEVEL: AtomicU8 = AtomicU8::new(Level::Info as u8);
+/// The terminal's last line is unfinished, and the next one replaces it.
+static HAS_LINE_BELOW: AtomicBool = AtomicBool::new(false);
+const ERASE_LINE: &str = "\r\x1b[K";
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -84,6 +87,15 @@ pub fn tell(message: impl Display) {
     for line in message.to_string().lines() {
         _ = writeln!(std::io::stderr(), "{}", monitor::printable(&shortened(line)));
     }
+}
+
+/// Keeps one changing line below the log, on a terminal. An empty one takes it away.
+pub fn show_below(line: &str) {
+    let mut terminal = std::io::stderr().lock();
+    let columns = rustix::termios::tcgetwinsize(&terminal).map_or(0, |size| usize::from(size.ws_col));
+    let room = columns.checked_sub(1).unwrap_or(79);
+    HAS_LINE_BELOW.store(!line.is_empty(), Relaxed);
+    _ = terminal.write_all(format!("{ERASE_LINE}{:.room$}", monitor::printable(line)).as_bytes());
 }
 
 fn level() -> LevelFilter {
@@ -186,7 +198,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Logger {
             }
         };
         text.push('\n');
-        _ = std::io::stderr().write_all(text.as_bytes());
+        let mut log = std::io::stderr().lock();
+        if HAS_LINE_BELOW.swap(false, Relaxed) {
+            text.insert_str(0, ERASE_LINE);
+        }
+        _ = log.write_all(text.as_bytes());
     }
 }
 

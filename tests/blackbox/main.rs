@@ -14,6 +14,7 @@ mod fleet;
 mod generated;
 #[cfg(all(feature = "http", feature = "field", feature = "processing"))]
 mod http;
+mod jobs;
 mod mqtt;
 mod operating;
 #[cfg(feature = "processing")]

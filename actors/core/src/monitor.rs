@@ -41,6 +41,15 @@ pub enum Activity {
     WaitingForOutput,
 }
 
+/// What a finite source has still to read, for a job's progress bar. An estimate will do.
+#[derive(Clone, Copy)]
+pub enum Expected {
+    /// This many more records, beyond those of its committed sessions.
+    Records(u64),
+    /// Of the bytes that were left when it was opened, its records so far took `read`.
+    Bytes { read: u64, total: u64 },
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RecentError {
     #[schemars(with = "String")]
@@ -95,10 +104,19 @@ struct Figures {
     seconds: [(u64, [u64; 2]); RATE_SECONDS],
     activity: (Activity, Instant),
     spent: [Duration; 3],
+    /// And how many records had come in when that was said.
+    expected: Option<(Expected, u64)>,
     problem: Option<String>,
     counters: BTreeMap<Text, u64>,
     fields: Vec<Arc<FieldUse>>,
     errors: heapless::Deque<RecentError, RECENT_ERRORS>,
+}
+
+impl Figures {
+    fn spent(&self, activity: Activity) -> Duration {
+        let (current, since) = self.activity;
+        self.spent[activity as usize] + if current == activity { since.elapsed() } else { Duration::ZERO }
+    }
 }
 
 impl Monitor {
@@ -119,6 +137,7 @@ impl Monitor {
             seconds: Default::default(),
             activity: (Activity::WaitingForInput, started),
             spent: Default::default(),
+            expected: None,
             problem: None,
             counters: BTreeMap::new(),
             fields: Vec::new(),
@@ -180,6 +199,28 @@ impl Monitor {
         figures.spent[before as usize] += now - since;
     }
 
+    pub fn spent(&self, activity: Activity) -> Duration {
+        self.figures().spent(activity)
+    }
+
+    /// May be called at any time, from any thread, and again when more is known.
+    pub fn expect(&self, expected: Expected) {
+        let figures = &mut *self.figures();
+        figures.expected = Some((expected, figures.totals.records_in));
+    }
+
+    pub fn records_to_come(&self) -> Option<u64> {
+        let figures = self.figures();
+        let so_far = figures.totals.records_in;
+        match figures.expected? {
+            (Expected::Records(more), before) => Some(more.saturating_sub(so_far - before)),
+            (Expected::Bytes { read, .. }, _) if read == 0 || so_far == 0 => None,
+            (Expected::Bytes { read, total }, _) => {
+                Some((total.saturating_sub(read) as f64 / read as f64 * so_far as f64) as u64)
+            }
+        }
+    }
+
     pub fn watch_fields(&self, fields: Vec<Arc<FieldUse>>) {
         self.figures().fields = fields;
     }
@@ -192,8 +233,6 @@ impl Monitor {
             let recent = figures.seconds.iter().filter(|(second, _)| *second >= oldest);
             recent.map(|(_, counts)| counts[way]).sum::<u64>() as f64 / (elapsed - oldest as f64).max(1.0)
         };
-        let mut spent = figures.spent;
-        spent[figures.activity.0 as usize] += figures.activity.1.elapsed();
         let mut counters = figures.counters.clone();
         let missed: u64 = figures.fields.iter().map(|field| field.misses()).sum();
         if missed > 0 {
@@ -205,8 +244,8 @@ impl Monitor {
             totals: figures.totals,
             in_per_second: rate(0),
             out_per_second: rate(1),
-            input_wait_seconds: spent[Activity::WaitingForInput as usize].as_secs_f64(),
-            output_wait_seconds: spent[Activity::WaitingForOutput as usize].as_secs_f64(),
+            input_wait_seconds: figures.spent(Activity::WaitingForInput).as_secs_f64(),
+            output_wait_seconds: figures.spent(Activity::WaitingForOutput).as_secs_f64(),
             problem: figures.problem.clone(),
             counters,
             never_seen: figures.fields.iter().filter(|it| it.never_seen()).map(|it| it.name.clone()).collect(),

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use crate::record::BatchSize;
 use crate::{Clock, Importer, Map, Moment, Monitor, Parcel, Record, Session, Settings, Text};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -93,6 +94,13 @@ pub trait Sink: Sized + 'static {
     /// After an error, all that is undecided is sent again, with back-off.
     fn send(&mut self, parcel: Parcel) -> impl Future<Output = Result<()>>;
 
+    /// Called when the flow is a job, all its streams have ended within the error limits, and no crash can send a
+    /// record again. The job is finished only once this has succeeded. After an error the sink is opened anew and
+    /// asked again, with back-off, and so it is after a crash, in the same [run](Context::run).
+    fn finish(&mut self) -> impl Future<Output = Result<()>> {
+        async { Ok(()) }
+    }
+
     /// Called under a deadline.
     fn close(self) -> impl Future<Output = ()> {
         async {}
@@ -107,6 +115,17 @@ pub struct Device {
     pub vars: Map,
 }
 
+/// Names one run of a flow. It is the same after a kill, a stop, a failure or a reload, and new after a job has
+/// finished and after `--restart`. No other flow or data folder has it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RunId(pub u64);
+
+impl std::fmt::Display for RunId {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{:016x}", self.0)
+    }
+}
+
 /// A processor's surroundings.
 #[derive(Clone)]
 pub struct Context {
@@ -115,6 +134,9 @@ pub struct Context {
     pub clock: Clock,
     pub monitor: Monitor,
     pub importer: Importer,
+    pub run: RunId,
+    /// What a source fills a batch to. A job's rate limit makes it small.
+    pub batch: BatchSize,
 }
 
 impl Context {

@@ -76,3 +76,21 @@ impl Record {
         self.attributes.insert(FAILED_IN, processor);
     }
 }
+
+#[derive(Clone, Copy, Debug)]
+pub struct BatchSize {
+    pub records: u64,
+    /// As [`Record::size`] counts them.
+    pub bytes: u64,
+}
+
+impl BatchSize {
+    /// For records on their way to a queue that holds `limit` bytes.
+    pub fn for_queue(limit: u64) -> Self {
+        Self { records: crate::memory::batch_records() as u64, bytes: (BATCH_BYTES as u64).min(limit / 4).max(1) }
+    }
+
+    pub fn is_reached(self, records: u64, bytes: u64) -> bool {
+        records >= self.records || bytes >= self.bytes
+    }
+}

@@ -60,6 +60,7 @@ pub trait AnySink {
     fn destination(&self) -> Text;
     fn ready(&mut self) -> LocalFuture<'_, Result<usize>>;
     fn send(&mut self, parcel: Parcel) -> LocalFuture<'_, Result<()>>;
+    fn finish(&mut self) -> LocalFuture<'_, Result<()>>;
     fn close(self: Box<Self>) -> LocalFuture<'static, ()>;
 }
 
@@ -74,6 +75,10 @@ impl<T: Sink> AnySink for T {
 
     fn send(&mut self, parcel: Parcel) -> LocalFuture<'_, Result<()>> {
         Box::pin(Sink::send(self, parcel))
+    }
+
+    fn finish(&mut self) -> LocalFuture<'_, Result<()>> {
+        Box::pin(Sink::finish(self))
     }
 
     fn close(self: Box<Self>) -> LocalFuture<'static, ()> {

@@ -11,11 +11,12 @@ use crate::clock::VirtualTime;
 use crate::content::ContentStore;
 use crate::event::Event;
 use crate::parcel::{Round, Slip};
+use crate::record::BatchSize;
 use crate::session::{AfterCommit, State};
 use crate::settings::{self, Findings, Node, Scope, SourceFile};
 use crate::{
-    Clock, Content, Context, Device, Importer, Map, Monitor, Parcel, Progress, Record, RecordId, Session, Settings,
-    Source, Text, Timestamp, Transform,
+    Clock, Content, Context, Device, Importer, Map, Monitor, Parcel, Progress, Record, RecordId, RunId, Session,
+    Settings, Source, Text, Timestamp, Transform,
 };
 
 /// Where the clock of a [`Bench`] starts: 2027-01-15T08:00:00Z.
@@ -36,7 +37,8 @@ pub fn device() -> Arc<Device> {
 
 pub fn context(clock: Clock) -> Context {
     let importer = Importer { store: Arc::new(InMemory), limit: 64 << 20 };
-    Context { name: "tested".into(), device: device(), monitor: Monitor::new("tested", clock.clone()), clock, importer }
+    let (monitor, batch) = (Monitor::new("tested", clock.clone()), BatchSize::for_queue(importer.limit));
+    Context { name: "tested".into(), device: device(), monitor, clock, importer, run: RunId::default(), batch }
 }
 
 pub fn record(content: impl Into<Content>) -> Record {

@@ -9,10 +9,12 @@ pub mod plan;
 mod probe;
 mod rehearsal;
 mod root;
+mod run;
 mod shells;
 mod wiring;
 
-pub use controller::{Engine, FlowStatus, ProcessorStatus, RETRY_SUFFIX, forget_state};
+pub use controller::{Engine, FlowStatus, ProcessorStatus, RETRY_SUFFIX};
 pub use plan::Plan;
 pub use probe::{Caught, Tap};
 pub use rehearsal::{Reached, Rehearsal};
+pub use run::{RunStatus, restart};

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use actix::Addr;
 use weirgate_core::event::{Event, EventKind};
+use weirgate_core::monitor::Totals;
+use weirgate_core::registry::Role;
 use weirgate_core::session::{Lane, Output, Route};
 use weirgate_core::{ByteSize, Context, Monitor, Port, Record, RecordId, Text};
 use weirgate_store::{Commit, Key};
@@ -17,6 +19,7 @@ use crate::shells::transform::{Hop, TransformShell};
 /// The outputs of one processor.
 pub struct Outlets {
     pub context: Context,
+    pub role: Role,
     pub flow_version: u64,
     pub probe: Arc<Probe>,
     /// By [`Port`]: its name, and who reads it.
@@ -67,6 +70,7 @@ impl Step {
     /// Passes on the next chunk of `output`. The root keeps any rest until there is credit for it.
     pub fn emit(&mut self, outlets: &Arc<Outlets>, mut output: Output) {
         let chunk = output.next_chunk(&outlets.context);
+        self.count(outlets.role, chunk.totals);
         let first_event = self.commit.events.len();
         self.commit.events.extend(chunk.events);
         for lane in chunk.lanes {
@@ -80,6 +84,18 @@ impl Step {
         self.parked = output.has_more().then(|| Parked { outlets: outlets.clone(), output });
     }
 
+    fn count(&mut self, role: Role, Totals { records_in, records_out, dropped, failed }: Totals) {
+        let tally = &mut self.commit.tally;
+        tally.dirty += failed;
+        tally.dropped += dropped;
+        tally.parts += (records_out + dropped + failed).saturating_sub(records_in);
+        match role {
+            Role::Source => tally.read += records_in,
+            Role::Sink => tally.written += records_out,
+            Role::Transform | Role::StatefulTransform => {}
+        }
+    }
+
     /// The first reader gets the records themselves, and each other one clones with ids of their own.
     pub fn fan_out(&mut self, outlets: &Outlets, Lane { port, route, mut records }: Lane) {
         let (context, (port_name, readers)) = (&outlets.context, &outlets.ports[port.0]);
@@ -89,6 +105,7 @@ impl Step {
                 records.iter_mut().for_each(|record| record.mark_failed(&context.name, &reason));
                 context.monitor.count("dead_letters", records.len() as u64);
                 context.monitor.report(reason);
+                self.commit.tally.dirty += records.len() as u64;
             }
             return self.append(&outlets.dead_letters, records);
         };
@@ -113,6 +130,7 @@ impl Step {
                     record.mark_failed(&queue.name, &reason);
                     sender.context.monitor.report(reason);
                 }
+                self.commit.tally.dirty += refused.len() as u64;
                 self.append(&sender.dead_letters, refused);
                 self.append(queue, records);
             }

@@ -26,6 +26,31 @@ pub struct Commit {
     pub is_awaited: bool,
     /// Some of its records are for a queue whose reader cannot deliver them now, or must only see stored ones.
     pub needs_storage: bool,
+    /// What became of its records. The store only adds it up.
+    pub tally: Tally,
+    /// State that counts what this commit does. Unlike other state, it does not keep a release from waiting.
+    pub totals: Option<(Key, StateChange)>,
+}
+
+/// Counts of records. They are stored in postcard, so the fields must never change.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    pub read: u64,
+    /// How many more records left transforms than entered them.
+    pub parts: u64,
+    pub written: u64,
+    pub dirty: u64,
+    pub dropped: u64,
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, more: Self) {
+        self.read += more.read;
+        self.parts += more.parts;
+        self.written += more.written;
+        self.dirty += more.dirty;
+        self.dropped += more.dropped;
+    }
 }
 
 /// Records for the end of a queue: one row.
@@ -72,6 +97,7 @@ impl Commit {
         self.events.extend(later.events);
         self.is_awaited |= later.is_awaited;
         self.needs_storage |= later.needs_storage;
+        self.tally += later.tally;
     }
 
     /// The memory that its records take.

@@ -7,6 +7,7 @@ mod fleet;
 #[cfg(feature = "field")]
 mod modbus;
 mod operate;
+mod progress;
 #[cfg(feature = "provenance")]
 mod provenance;
 mod queue;
@@ -27,6 +28,7 @@ use weirgate_core::Registry;
 use weirgate_core::settings::Findings;
 
 use self::door::Door;
+use self::progress::Progress;
 use crate::commands::WrongCall;
 use crate::config::Config;
 use crate::flows::Graph;
@@ -56,7 +58,7 @@ enum Action {
     Run {
         /// [default: flow in agent.yaml, or flow.yaml]
         flow: Option<PathBuf>,
-        /// Make sources and stateful processors forget where they were; queues are kept
+        /// Begin a new run, in which sources and stateful processors forget where they were
         #[arg(long)]
         restart: bool,
         /// [default: info]
@@ -153,8 +155,13 @@ impl Cli {
                 let config = config()?;
                 let first = check::first_flow(&config, flow, registry)?;
                 let LogSettings { level, format } = config.settings.log;
-                logging::start(LogSettings { level: log_level.unwrap_or(level), format: log_format.unwrap_or(format) });
-                agent::run(Rc::new(config), registry.clone(), first, restart).await?;
+                let format = log_format.unwrap_or(format);
+                logging::start(LogSettings { level: log_level.unwrap_or(level), format });
+                let mut progress = Progress::new(&first, matches!(format, Format::Text));
+                let watch = Box::new(move |summary: &_| progress.show(summary));
+                if let Some(summary) = agent::run(Rc::new(config), registry.clone(), first, restart, watch).await? {
+                    progress::conclude(&summary, restart, self.json, out)?;
+                }
             }
             Action::Check { flow } => {
                 let loaded = config().and_then(|config| check::load(&config, flow.as_deref(), registry));

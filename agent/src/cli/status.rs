@@ -38,6 +38,9 @@ pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<(
         let trial = if fleet.standing.on_trial { ", on trial" } else { "" };
         writeln!(out, "its flow is {}{trial}", flow_name(&fleet.standing))?;
     }
+    if let Some(run) = &status.flow.run {
+        writeln!(out, "its flow is a job: {}", super::progress::counts(run))?;
+    }
     writeln!(out)?;
     if !status.flow.processors.is_empty() {
         let heading = ["PROCESSOR", "TYPE", "IN", "OUT", "DROPPED", "FAILED", "IN/S", "OUT/S", "WAIT IN", "WAIT OUT"];
@@ -106,6 +109,7 @@ pub fn fleet_notes(Standing { version, rejected, stuck, refused, .. }: &Standing
 pub fn notes(status: &Status) -> Vec<String> {
     let mut notes: Vec<_> = status.storage.problem.iter().map(|problem| format!("storage: {problem}")).collect();
     notes.extend(status.storage.damage.iter().map(|damage| format!("storage: {damage}")));
+    notes.extend(status.flow.run.iter().filter_map(|run| Some(format!("the job failed: {}", run.failure.as_ref()?))));
     if let Some(fleet) = &status.fleet {
         let all = fleet.problem.iter().cloned().chain(fleet_notes(&fleet.standing));
         notes.extend(all.map(|note| format!("fleet: {note}")));

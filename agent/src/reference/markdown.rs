@@ -6,7 +6,7 @@ use serde_json::Value;
 use weirgate_core::Registry;
 use weirgate_core::registry::{Kind, Role};
 use weirgate_core::settings::suggest;
-use weirgate_engine::plan::schema_of;
+use weirgate_engine::plan::{Limits, schema_of};
 
 use super::{connections, properties, role_options};
 use crate::config::AgentSettings;
@@ -40,6 +40,7 @@ pub fn markdown(registry: &Registry, only: Option<&str>) -> Result<String> {
     }
     page += "## Connections\n\n";
     page.extend(connections(registry).iter().map(section));
+    page += &format!("## Limits\n\n{}", section(&schema_of(Limits::json_schema)));
     Ok(format!("{page}## agent.yaml\n\n{}\n", section(&schema_of(AgentSettings::json_schema)).trim_end()))
 }
 

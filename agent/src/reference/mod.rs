@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde_json::{Map, Value, json};
 use weirgate_core::Registry;
 use weirgate_core::registry::{Kind, Role};
-use weirgate_engine::plan::{SinkOptions, TransformOptions, schema_of};
+use weirgate_engine::plan::{Limits, SinkOptions, TransformOptions, schema_of};
 
 pub use self::markdown::markdown;
 use crate::config::AgentSettings;
@@ -34,6 +34,7 @@ pub fn flow_schema(registry: &Registry) -> Value {
         "patternProperties": { "^x-": {} },
         "properties": {
             "connections": { "type": "object", "additionalProperties": { "anyOf": connections(registry) } },
+            "limits": schema_of(Limits::json_schema),
             "processors": {
                 "type": "object",
                 "additionalProperties": {

@@ -24,8 +24,6 @@ pub use self::timeline::Moment;
 use self::timeline::Timeline;
 use crate::clock::{CLOCK_UNSET, is_synced};
 use crate::event::{EventKind, IdRuns};
-use crate::memory::batch_records;
-use crate::record::BATCH_BYTES;
 use crate::{Content, Context, Map, Record, RecordId, Text, Timestamp, Value};
 
 /// One of a processor's outputs: `failure`, or one of those that its settings describe.
@@ -171,7 +169,7 @@ impl Session {
     /// Whether a source has made enough for one batch.
     pub fn is_full(&self) -> bool {
         let (records, bytes) = self.work.made;
-        records >= batch_records() as u64 || bytes >= (BATCH_BYTES as u64).min(self.context.importer.limit / 4).max(1)
+        self.context.batch.is_reached(records, bytes)
     }
 
     pub fn read(&self, record: &Record) -> io::Result<Box<dyn BufRead + Send>> {

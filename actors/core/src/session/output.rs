@@ -50,7 +50,7 @@ pub struct Lane {
 pub struct Chunk {
     pub lanes: Vec<Lane>,
     pub events: Vec<Event>,
-    pub(super) totals: Totals,
+    pub totals: Totals,
     failures: Vec<String>,
 }
 
@@ -209,9 +209,9 @@ impl Output {
         chunk
     }
 
-    /// The size of the records that are ready. The parts of a split are not made yet.
-    pub fn ready_bytes(&self) -> u64 {
-        self.first.lanes.iter().flat_map(|lane| &lane.records).map(Record::size).sum()
+    /// The records that are ready. The parts of a split are not made yet.
+    pub fn ready(&self) -> impl Iterator<Item = &Record> {
+        self.first.lanes.iter().flat_map(|lane| &lane.records)
     }
 
     /// True if no record leaves.

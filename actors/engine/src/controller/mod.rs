@@ -17,8 +17,7 @@ use weirgate_core::{Clock, Device, Record, Text};
 use weirgate_store::{Store, one_way_messages};
 
 use self::running::Running;
-pub use self::running::forget_state;
-use crate::{Plan, Tap};
+use crate::{Plan, RunStatus, Tap};
 
 /// Records put into the queue `NAME.retry` are fed to the processor `NAME`.
 pub const RETRY_SUFFIX: &str = ".retry";
@@ -27,6 +26,9 @@ pub const RETRY_SUFFIX: &str = ".retry";
 pub struct FlowStatus {
     pub flow_version: u64,
     pub processors: Vec<ProcessorStatus>,
+    /// Only for a job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<RunStatus>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -94,11 +96,15 @@ impl Engine {
         self.ask(Order::Status).await
     }
 
-    /// Resolves when the flow is a job, and every sink has acknowledged all before the end of the stream.
+    /// Resolves when the flow is a job and is over: every sink has finished, or it has a [failure](RunStatus::failure).
     pub async fn finished(&self) {
         if self.finished.clone().wait_for(|finished| *finished).await.is_err() {
             std::future::pending().await
         }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        *self.finished.borrow()
     }
 
     /// Intake stops, open trees commit, and what is unsent stays in its queue. It takes a few seconds at most.
@@ -134,6 +140,8 @@ enum Order {
     Stop(oneshot::Sender<FlowStatus>),
     /// The root with this serial number has committed all before the end of its stream.
     Ended(u64),
+    SinkFinished(u64),
+    TooManyErrors,
 }
 
 one_way_messages!(Order);
@@ -163,6 +171,8 @@ impl Handler<Order> for Controller {
                 Order::Status(reply) => _ = reply.send(running.status()),
                 Order::Stop(reply) => _ = reply.send(running.stop().await),
                 Order::Ended(serial) => running.ended(serial).await,
+                Order::SinkFinished(serial) => running.sink_finished(serial).await,
+                Order::TooManyErrors => _ = running.stop_if_failed(false).await,
             }
         });
     }

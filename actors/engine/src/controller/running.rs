@@ -1,6 +1,9 @@
 //! The actors and tasks of the running flow, and how they are brought in line with a plan.
 
+mod ending;
+
 use std::collections::HashMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use actix::{Actor, Addr, Arbiter};
@@ -8,15 +11,17 @@ use anyhow::Result;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tracing::Instrument;
+use weirgate_core::record::BatchSize;
 use weirgate_core::registry::{Opener, Role};
 use weirgate_core::session::State;
 use weirgate_core::{Clock, Context, Device, Importer, Monitor, Port, Record, Session, Text};
-use weirgate_store::{Commit, DEAD_LETTERS, Key, Store};
+use weirgate_store::{DEAD_LETTERS, Key, Store};
 
 use super::switches::Switches;
 use super::{Controller, FlowStatus, Order, ProcessorStatus, RETRY_SUFFIX, kept_state};
-use crate::plan::Step;
+use crate::plan::{Limits, Step};
 use crate::root::Root;
+use crate::run::{Ledger, Pacer, Run};
 use crate::shells::instance::Instance;
 use crate::shells::transform::TransformShell;
 use crate::shells::{Harness, Place, inbox, sink, source, stateful};
@@ -30,6 +35,8 @@ struct Shell {
     /// It feeds the processor its retried dead letters, and is not the processor's own root.
     feeds_retries: bool,
     has_ended: bool,
+    /// It is a sink, and has not finished yet.
+    must_finish: bool,
     place: watch::Sender<Place>,
     task: JoinHandle<()>,
 }
@@ -49,6 +56,14 @@ pub struct Running {
     clock: Clock,
     controller: Addr<Controller>,
     finished: watch::Sender<bool>,
+    run: Option<Run>,
+    /// The run has finished, and the store names the next.
+    is_closed: bool,
+    /// Only for a job.
+    ledger: Option<Rc<Ledger>>,
+    failure: Option<String>,
+    /// The sources share one.
+    intake: Rc<Pacer>,
 }
 
 impl Running {
@@ -59,7 +74,7 @@ impl Running {
         controller: Addr<Controller>,
         finished: watch::Sender<bool>,
     ) -> Self {
-        let unanchored = Root::start(store.clone(), store.quota().for_queues());
+        let unanchored = Root::start(store.clone(), store.quota().for_queues(), None);
         let (wired, shells, monitors, workers) = Default::default();
         Self {
             plan: None,
@@ -75,15 +90,28 @@ impl Running {
             clock,
             controller,
             finished,
+            run: None,
+            is_closed: false,
+            ledger: None,
+            failure: None,
+            intake: Rc::new(Pacer::new(&Limits::default())),
         }
     }
 
     pub async fn apply(&mut self, plan: Plan) -> Result<()> {
         let (plan, old) = (Arc::new(plan), self.plan.clone());
-        let is_unchanged = |name: &str| {
+        let is_same = |name: &str| {
             let both = old.as_ref().and_then(|old| old.step(name)).zip(plan.step(name));
             both.is_some_and(|(old, new)| old.same_as(new))
         };
+        let has_same_terms = old.as_ref().is_some_and(|old| {
+            (&old.flow, old.is_job(), old.limits) == (&plan.flow, plan.is_job(), plan.limits) && !self.wired.is_empty()
+        });
+        // A finished job runs again when it is changed, and not when a reload finds it as it was.
+        let goes_on = has_same_terms
+            && self.failure.is_none()
+            && (!self.is_closed || plan.steps.iter().all(|step| is_same(&step.name)));
+        let is_unchanged = |name: &str| goes_on && is_same(name);
         // A stateful transform starts afresh from its stored state, which is the same as going on.
         let holds_state = |name: &str| plan.step(name).is_some_and(|step| step.role == Role::StatefulTransform);
         self.switches.follow(&plan, is_unchanged);
@@ -99,6 +127,9 @@ impl Running {
         self.stop_shells(|it| it.feeds_retries || must_stop(&it.processor)).await;
         self.monitors.retain(|name, _| is_unchanged(name));
         self.store.declare(plan.shares.clone());
+        if !(goes_on && self.is_closed) {
+            self.open_run(&plan, goes_on).await?;
+        }
         let mut states = HashMap::new();
         let mut starting: Vec<_> =
             plan.steps.iter().filter(|step| step.role != Role::Transform && !self.runs(step)).collect();
@@ -121,11 +152,35 @@ impl Running {
         for shell in &self.shells {
             shell.place.send_replace(self.wired[&shell.processor].clone());
         }
+        if self.ledger.as_ref().is_some_and(|ledger| ledger.failure(false).is_some()) {
+            self.stop_if_failed(false).await;
+            return Ok(());
+        }
         for step in starting {
             self.start_root(&plan, step, states.remove(&step.name).unwrap_or_default());
         }
         self.feed_retries().await?;
         self.pass_on_the_end().await;
+        Ok(())
+    }
+
+    /// Unless it `goes_on`, every shell must have stopped.
+    async fn open_run(&mut self, plan: &Plan, goes_on: bool) -> Result<()> {
+        if !goes_on {
+            // Should this fail, the next plan finds nothing to go on with.
+            self.wired.clear();
+        }
+        let run = Run::open(&self.store, plan).await?;
+        self.run = Some(run);
+        if !goes_on {
+            (self.is_closed, self.ledger, self.failure) = (false, None, None);
+            self.intake = Rc::new(Pacer::new(&plan.limits));
+        }
+        if plan.is_job() && self.ledger.is_none() {
+            let controller = self.controller.clone();
+            let on_too_many_errors = Box::new(move || controller.do_send(Order::TooManyErrors));
+            self.ledger = Some(Ledger::open(&self.store, plan, run.id, on_too_many_errors).await?);
+        }
         Ok(())
     }
 
@@ -147,6 +202,10 @@ impl Running {
         self.shells.iter().any(|shell| shell.processor == step.name && !shell.feeds_retries)
     }
 
+    fn has_ended(&self, name: &str) -> bool {
+        self.shells.iter().any(|shell| shell.processor == name && !shell.feeds_retries && shell.has_ended)
+    }
+
     /// Its readers must be wired already.
     fn wire(&mut self, plan: &Plan, step: &Step) -> Place {
         let is_new = !self.monitors.contains_key(&step.name);
@@ -163,6 +222,8 @@ impl Running {
             clock: self.clock.clone(),
             monitor: monitor.clone(),
             importer: Importer { store: self.store.content(), limit },
+            run: self.run.map(|run| run.id).unwrap_or_default(),
+            batch: self.intake.fit(BatchSize::for_queue(limit)),
         };
         let port = |(at, name)| {
             let inlets = plan.readers(&step.name, Port(at)).filter_map(|reader| self.wired[&reader.name].inlet.clone());
@@ -175,6 +236,7 @@ impl Running {
                 .map(port)
                 .collect(),
             context,
+            role: step.role,
             flow_version: plan.version,
             probe: self.switches.probe(step),
             dead_letters: Key::new(&plan.flow, DEAD_LETTERS),
@@ -188,7 +250,7 @@ impl Running {
             sink,
         });
         let inlet = queue.or_else(|| self.start_instances(step, &outlets));
-        Place { outlets, inlet, is_held: self.switches.holds(plan, &step.name), is_leaving: false }
+        Place { outlets, inlet, is_held: self.switches.holds(plan, &step.name), is_leaving: false, is_finishing: false }
     }
 
     fn start_instances(&mut self, step: &Step, outlets: &Arc<Outlets>) -> Option<Inlet> {
@@ -237,24 +299,33 @@ impl Running {
     {
         let (context, serial, controller) = (place.outlets.context.clone(), self.next_serial, self.controller.clone());
         self.next_serial += 1;
-        let (sender, place) = watch::channel(place);
-        let root = Root::start(self.store.clone(), context.importer.limit);
+        let role = Some(place.outlets.role).filter(|_| !feeds_retries);
+        let account = self.ledger.as_ref().map(|ledger| ledger.account(&key.name, role, context.monitor.clone()));
+        let root = Root::start(self.store.clone(), context.importer.limit, account);
+        let pacer = match &self.plan {
+            Some(plan) if role == Some(Role::Sink) => Rc::new(Pacer::new(&plan.limits)),
+            _ => self.intake.clone(),
+        };
+        let ((sender, place), finishing) = (watch::channel(place), controller.clone());
+        let on_finish = Box::new(move || finishing.do_send(Order::SinkFinished(serial)));
         let on_end = Box::new(move || controller.do_send(Order::Ended(serial)));
         let span = context.monitor.span().clone();
-        let task = span.in_scope(|| run(Harness { key, root, store: self.store.clone(), place, on_end }));
+        let task =
+            span.in_scope(|| run(Harness { key, root, store: self.store.clone(), place, on_end, on_finish, pacer }));
         let task = actix::spawn(task.instrument(span));
         self.shells.push(Shell {
             serial,
             processor: context.name,
             feeds_retries,
             has_ended: false,
+            must_finish: role == Some(Role::Sink),
             place: sender,
             task,
         });
     }
 
     pub async fn feed_retries(&mut self) -> Result<()> {
-        let Some(plan) = self.plan.clone() else { return Ok(()) };
+        let Some(plan) = self.plan.clone().filter(|_| self.failure.is_none()) else { return Ok(()) };
         for (key, queue) in self.store.report().await?.queues {
             let name = key.name.strip_suffix(RETRY_SUFFIX).filter(|_| key.flow == plan.flow && queue.records > 0);
             let is_fed = self.shells.iter().any(|shell| shell.feeds_retries && Some(shell.processor.as_str()) == name);
@@ -266,47 +337,20 @@ impl Running {
         Ok(())
     }
 
-    pub async fn ended(&mut self, serial: u64) {
-        self.shells.iter_mut().filter(|shell| shell.serial == serial).for_each(|shell| shell.has_ended = true);
-        self.pass_on_the_end().await;
-    }
-
-    /// Sends the end of the stream into each queue that nothing can append to any more.
-    async fn pass_on_the_end(&mut self) {
-        let Some(plan) = self.plan.clone().filter(|_| self.shells.iter().any(|shell| shell.has_ended)) else { return };
-        if !self.switches.stopped.is_empty() {
-            return;
-        }
-        self.unanchored.all_committed().await;
-        let mut still_fed = Vec::new();
-        for shell in self.shells.iter().filter(|shell| !shell.has_ended) {
-            still_fed.extend(plan.queues_fed_by(&shell.processor).map(|step| &step.name));
-            still_fed.extend(shell.feeds_retries.then_some(&shell.processor));
-        }
-        for step in plan.steps.iter().filter(|step| step.role.has_queue() && !still_fed.contains(&&step.name)) {
-            self.store.end_stream(&Key::new(&plan.flow, &step.name));
-        }
-        if self.shells.iter().all(|shell| shell.has_ended) && !*self.finished.borrow() {
-            let starting_over = plan.steps.iter().filter(|step| step.description.starts_over);
-            if let Err(error) = forget_state(&self.store, &plan, starting_over).await {
-                tracing::warn!("cannot mark the job as finished: {error:#}");
-            }
-            self.finished.send_replace(true);
-        }
-    }
-
-    /// Sources first, so that what they have taken in can still be sent.
     pub async fn stop(&mut self) -> FlowStatus {
-        let plan = self.plan.clone();
-        let role = |shell: &Shell| plan.as_ref().and_then(|plan| plan.step(&shell.processor)).map(|step| step.role);
         let ended = self.status();
-        self.stop_shells(|shell| role(shell) == Some(Role::Source)).await;
-        self.stop_shells(|_| true).await;
+        self.stop_in_order().await;
         let mut status = self.status();
         status.processors.iter_mut().zip(ended.processors).for_each(|(now, before)| now.ended = before.ended);
         self.wired.clear();
         self.workers.drain(..).for_each(|worker| _ = worker.stop());
         status
+    }
+
+    /// Sources first, so that what they have taken in can still be sent.
+    async fn stop_in_order(&mut self) {
+        self.stop_shells(|shell| shell.place.borrow().outlets.role == Role::Source).await;
+        self.stop_shells(|_| true).await;
     }
 
     async fn stop_shells(&mut self, chosen: impl Fn(&Shell) -> bool) {
@@ -324,20 +368,12 @@ impl Running {
         let describe = |step: &Step| ProcessorStatus {
             name: step.name.clone(),
             kind: step.kind.into(),
-            ended: self.shells.iter().any(|it| it.processor == step.name && !it.feeds_retries && it.has_ended),
+            ended: self.has_ended(&step.name),
             stopped: self.switches.stopped.contains(&step.name),
             held: self.switches.holds(plan, &step.name),
             figures: self.monitors.get(&step.name).map(Monitor::snapshot).unwrap_or_default(),
         };
-        FlowStatus { flow_version: plan.version, processors: plan.steps.iter().map(describe).collect() }
+        let processors = plan.steps.iter().map(describe).collect();
+        FlowStatus { flow_version: plan.version, processors, run: self.run_status(plan) }
     }
-}
-
-/// Deletes these processors' stored state, so that they start over.
-pub async fn forget_state(store: &Store, plan: &Plan, steps: impl Iterator<Item = &Step>) -> Result<()> {
-    let mut commit = Commit::default();
-    for owner in steps.map(|step| Key::new(&plan.flow, &step.name)) {
-        commit.state.extend(store.state(&owner).await?.iter().map(|(key, _)| (owner.clone(), (key.clone(), None))));
-    }
-    store.commit(commit).await
 }

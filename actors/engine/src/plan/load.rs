@@ -9,9 +9,9 @@ use weirgate_core::settings::{self, Finding, Findings, Node, Scope, Shape, Sourc
 use weirgate_core::{Device, Registry, Text};
 use weirgate_store::{DEAD_LETTERS, Quota};
 
-use super::{Plan, SinkOptions, Step, TransformOptions, graph, schema_of};
+use super::{Limits, Plan, SinkOptions, Step, TransformOptions, graph, schema_of};
 
-const SECTIONS: [&str; 2] = ["connections", "processors"];
+const SECTIONS: [&str; 3] = ["connections", "limits", "processors"];
 const MAX_PROCESSORS: usize = 1000;
 const MAX_NAME: usize = 64;
 
@@ -92,8 +92,15 @@ impl Loader<'_> {
         let drafts =
             processors.iter().map(|(name, settings)| self.draft(name, settings.clone(), connections)).collect();
         self.check_connections(connections.map_or(&[], Node::entries));
+        let limits = flow.get("limits").and_then(|limits| settings::read_checked::<Limits>(limits, &mut self.findings));
         let steps = graph::link(drafts, &mut self.findings)?;
-        let mut plan = Plan { steps, ..Plan::empty() };
+        let endless = steps.iter().find(|step| step.role == Role::Source && !step.description.finite);
+        if let Some(((key, _), source)) = flow.entry("limits").zip(endless) {
+            let mistake =
+                Finding::error(&key.span, format!("`limits` are for a job, and `{}` never ends", source.name));
+            self.findings.push(mistake.help("to slow a stream down, use a `throttle`"));
+        }
+        let mut plan = Plan { steps, limits: limits.unwrap_or_default(), ..Plan::empty() };
         graph::check(&mut plan, &self.surroundings.quota, &mut self.findings);
         Some(plan)
     }

@@ -1,6 +1,7 @@
 //! From a flow file to a checked graph.
 
 mod graph;
+mod limits;
 mod load;
 mod options;
 
@@ -13,6 +14,7 @@ use weirgate_core::settings::{Description, Finding, Findings, Node, Reach, Span}
 use weirgate_core::{Clock, Context, Device, Monitor, Port, Session, Text, testing};
 use weirgate_store::{MAIN_FLOW, Share};
 
+pub use self::limits::Limits;
 pub use self::load::{Surroundings, load, load_parsed};
 pub use self::options::{SinkOptions, TransformOptions, schema_of};
 use crate::shells::guarded;
@@ -27,6 +29,7 @@ pub struct Plan {
     /// Each comes after all that feed it, and otherwise in the order of the file.
     pub steps: Vec<Step>,
     pub shares: Vec<Share>,
+    pub limits: Limits,
 }
 
 /// One processor of a flow.
@@ -55,12 +58,13 @@ pub struct Input {
 impl Plan {
     /// The plan of an agent that has no flow yet.
     pub fn empty() -> Self {
-        Self { flow: MAIN_FLOW.into(), version: 0, is_on_trial: false, steps: Vec::new(), shares: Vec::new() }
+        let (steps, shares, limits) = Default::default();
+        Self { flow: MAIN_FLOW.into(), version: 0, is_on_trial: false, steps, shares, limits }
     }
 
     /// A flow of finite sources is a job, which ends by itself.
     pub fn is_job(&self) -> bool {
-        self.steps.iter().all(|step| step.role != Role::Source || step.description.finite)
+        !self.steps.is_empty() && self.steps.iter().all(|step| step.role != Role::Source || step.description.finite)
     }
 
     pub fn step(&self, name: &str) -> Option<&Step> {

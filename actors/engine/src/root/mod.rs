@@ -18,6 +18,7 @@ use weirgate_store::{Commit, Key, Release, SpillVerdict, Store, failpoint, one_w
 use self::credit::{Credit, Loan};
 use self::pace::{LARGE_BYTES, Pace};
 use self::trees::{Next, Trees};
+use crate::run::Account;
 use crate::wiring::{Anchor, Outlets, Step, new_edge};
 
 const SPILL_RETRY: Duration = Duration::from_secs(1);
@@ -72,6 +73,8 @@ pub struct RootActor {
     answered: usize,
     pace: Pace,
     gathering: Option<SpawnHandle>,
+    /// Only in a job.
+    account: Option<Account>,
     store: Store,
 }
 
@@ -99,7 +102,9 @@ impl RootActor {
         let Some(ready) = self.trees.ready().filter(|_| !self.is_committing) else { return };
         let (now, bytes) = (Instant::now(), ready.bytes());
         let is_light = self.store.spares_flash() && bytes < LARGE_BYTES && ready.spilled.is_empty();
-        let is_offered = is_light && ready.is_deliverable() && self.pace.chooses_delivery(ready.is_awaited, now);
+        // A job's totals need a write in any case.
+        let is_deliverable = is_light && ready.is_deliverable() && self.account.is_none();
+        let is_offered = is_deliverable && self.pace.chooses_delivery(ready.is_awaited, now);
         // What a queue's reader passes on has waited once already.
         let is_wanted = ready.is_awaited || ready.can_wait() || ready.release.is_some() && !ready.appends.is_empty();
         let may_gather = is_light && !is_offered && !is_wanted && !self.shared.is_hurried.get();
@@ -150,12 +155,15 @@ impl RootActor {
         }
     }
 
-    fn commit(&mut self, commit: Commit, number: usize, context: &mut Context<Self>) {
-        let store = self.store.clone();
+    fn commit(&mut self, mut commit: Commit, number: usize, context: &mut Context<Self>) {
+        let (store, entry) = (self.store.clone(), self.account.as_ref().map(|account| account.enter(&mut commit)));
         let committed = async move { store.commit(commit).await };
         context.spawn(committed.into_actor(self).map(move |committed, root, context| {
             // A closed store means that the agent is stopping: these trees stay unacknowledged.
             if committed.is_ok() {
+                if let Some((account, entry)) = root.account.as_ref().zip(entry) {
+                    account.settle(entry);
+                }
                 root.is_committing = false;
                 root.answer(number);
                 root.advance(context);
@@ -235,7 +243,7 @@ pub struct Root {
 
 impl Root {
     /// `limit` is the smallest share among the queues that its trees end in.
-    pub fn start(store: Store, limit: u64) -> Self {
+    pub fn start(store: Store, limit: u64, account: Option<Account>) -> Self {
         let max_bytes = (limit / 2).clamp(1, credit::MAX_BYTES);
         let shared =
             Rc::new(Shared { credit: Credit::new(max_bytes), next_tree: Cell::new(0), is_hurried: Cell::new(false) });
@@ -247,6 +255,7 @@ impl Root {
             answered: 0,
             pace: Pace::default(),
             gathering: None,
+            account,
             store,
         };
         Self { actor: actor.start(), shared }

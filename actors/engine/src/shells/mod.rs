@@ -12,6 +12,7 @@ use std::any::Any;
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -23,6 +24,7 @@ use weirgate_core::Monitor;
 use weirgate_store::{Key, Store};
 
 use crate::root::Root;
+use crate::run::Pacer;
 use crate::wiring::{Inlet, Outlets};
 
 /// How long a stopping root waits for its open trees, which a full queue could hold for ever.
@@ -39,6 +41,8 @@ pub struct Place {
     pub is_held: bool,
     /// It is about to leave the flow, and must pass on what it holds.
     pub is_leaving: bool,
+    /// The job has delivered everything, and its sinks are to finish.
+    pub is_finishing: bool,
 }
 
 /// What every root's shell has.
@@ -51,6 +55,9 @@ pub struct Harness {
     pub place: watch::Receiver<Place>,
     /// Tells the controller that all before the end of the stream is committed.
     pub on_end: Box<dyn Fn()>,
+    /// Tells the controller that a sink has finished.
+    pub on_finish: Box<dyn Fn()>,
+    pub pacer: Rc<Pacer>,
 }
 
 impl Harness {
@@ -69,7 +76,11 @@ impl Harness {
     }
 
     async fn until_let_go(&self) {
-        if self.place.borrow().is_held && self.place.clone().wait_for(|place| !place.is_held).await.is_err() {
+        self.until(|place| !place.is_held).await;
+    }
+
+    async fn until(&self, holds: fn(&Place) -> bool) {
+        if !holds(&self.place.borrow()) && self.place.clone().wait_for(holds).await.is_err() {
             std::future::pending().await
         }
     }

@@ -74,8 +74,18 @@ pub fn start(
         };
         let (screen, round) = (Screen::new(options), window.new_round());
         let wait = Wait::ForRecordsOrEndOfStream;
-        let mut feeder =
-            Feeder { harness: &harness, window: &window, context, open, sink, screen, round, wait, knows_last_parcel };
+        let mut feeder = Feeder {
+            harness: &harness,
+            window: &window,
+            context,
+            open,
+            sink,
+            screen,
+            round,
+            wait,
+            knows_last_parcel,
+            has_finished: false,
+        };
         let mut releaser = Releaser { harness: &harness, window: &window, session };
         let stopped = async {
             harness.unless_stopped(std::future::pending::<()>()).await;
@@ -141,6 +151,7 @@ struct Feeder<'a> {
     round: Rc<Round>,
     wait: Wait,
     knows_last_parcel: bool,
+    has_finished: bool,
 }
 
 impl Feeder<'_> {
@@ -228,7 +239,11 @@ impl Feeder<'_> {
             }
             let sendable = verdicts.iter().position(Option::is_some).unwrap_or(page.records.len());
             match timeout(PAGE_SHELF_LIFE, guarded_future(self.sink()?.ready())).await {
-                Ok(wanted) => return Ok(self.hand(page, wanted?.clamp(1, sendable))),
+                Ok(wanted) => {
+                    let count = self.harness.pacer.batch_of(&page.records[..wanted?.clamp(1, sendable)]);
+                    self.harness.pacer.admit(&mut page.records[..count].iter()).await;
+                    return Ok(self.hand(page, count));
+                }
                 Err(_) => page.records = Vec::new(),
             }
             let recheck = self.screen.recheck_after().unwrap_or(Duration::MAX);
@@ -245,7 +260,7 @@ impl Feeder<'_> {
 
     /// Gives at least one record.
     async fn read(&mut self, from: u64) -> Result<Page> {
-        let (harness, window, monitor) = (self.harness, self.window, &self.context.monitor);
+        let (harness, window, monitor) = (self.harness, self.window, self.context.monitor.clone());
         window.until(|| !window.is_full()).await;
         loop {
             let read = harness.store.read(&harness.key, from, self.wait);
@@ -254,7 +269,16 @@ impl Feeder<'_> {
                 monitor.set_activity(Activity::WaitingForInput);
                 std::future::pending().await
             };
-            let page = tokio::select!(biased; page = read => page?, never = show_idleness => never);
+            let may_finish = self.wait == Wait::ForRecords && !self.has_finished;
+            let page = tokio::select! {
+                biased;
+                page = read => page?,
+                () = harness.until(|place| place.is_finishing), if may_finish => {
+                    self.finish().await?;
+                    continue;
+                }
+                never = show_idleness => never,
+            };
             if !page.records.is_empty() {
                 monitor.set_activity(Activity::WaitingForOutput);
                 self.screen.look_ahead(&page, &harness.store, &harness.key).await?;
@@ -266,6 +290,18 @@ impl Feeder<'_> {
             // Dead letters may still be retried into it.
             self.wait = Wait::ForRecords;
         }
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        self.window.until(|| self.window.is_empty()).await;
+        self.harness.root.all_committed().await;
+        self.harness.store.write_releases(&self.harness.key).await?;
+        guarded_future(self.sink()?.finish()).await?;
+        _ = failpoint::reach("sink.after_finish");
+        self.context.monitor.set_problem(None);
+        self.has_finished = true;
+        (self.harness.on_finish)();
+        Ok(())
     }
 }
 

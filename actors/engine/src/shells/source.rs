@@ -68,6 +68,8 @@ impl SourceShell {
         // A held source stays open, so that its sender keeps what comes meanwhile.
         harness.until_let_go().await;
         let effects = self.session.commit()?;
+        // Nothing is stored or acknowledged before the tree is opened, so a stop during this wait loses nothing.
+        harness.pacer.admit(&mut effects.output.ready()).await;
         tracing::debug!("took in {} records", effects.made.0);
         harness.root.emit(&harness.outlets(), &harness.key, effects, None);
         Ok(progress)

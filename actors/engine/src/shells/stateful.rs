@@ -104,7 +104,7 @@ impl StatefulShell<'_> {
         let input = replace(&mut self.page.records, rest);
         let (bytes, mut effects) = (input.iter().map(Record::size).sum::<u64>(), self.instance.process(input));
         // What it emits may be far larger than what it took.
-        effects.made = (count as u64, bytes.max(effects.output.ready_bytes()));
+        effects.made = (count as u64, bytes.max(effects.output.ready().map(Record::size).sum()));
         self.emit(effects, count as u64);
         Ok(())
     }

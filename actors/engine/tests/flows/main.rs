@@ -3,4 +3,5 @@
 mod model;
 mod processors;
 mod rig;
+mod runs;
 mod traps;

@@ -22,6 +22,9 @@ pub struct Seen {
     pub opened: BTreeMap<Text, u32>,
     /// Sinks that are away.
     pub down: HashSet<Text>,
+    /// The run of each time that a sink was asked to finish.
+    pub finishes: BTreeMap<Text, Vec<RunId>>,
+    pub unable_to_finish: HashSet<Text>,
 }
 
 pub fn seen<T>(device: &Device, visit: impl FnOnce(&mut Seen) -> T) -> T {
@@ -251,6 +254,14 @@ impl Sink for Collect {
             tokio::time::sleep(std::time::Duration::from_millis(5)).await;
         }
         Ok(if self.0.flaky { fastrand::usize(1..1000) } else { usize::MAX })
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        let Context { device, name, run, .. } = &self.1;
+        seen(device, |seen| {
+            seen.finishes.entry(name.clone()).or_default().push(*run);
+            if seen.unable_to_finish.contains(name) { bail!("not yet") } else { Ok(()) }
+        })
     }
 
     async fn send(&mut self, parcel: Parcel) -> Result<()> {

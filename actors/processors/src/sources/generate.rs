@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use weirgate_core::monitor::Expected;
 use weirgate_core::settings::{Description, Emits, Objections};
 use weirgate_core::{Map, Period, Port, Progress, Session, Settings, Source, Template};
 
@@ -76,9 +77,12 @@ impl Source for Generate {
 
     fn open(settings: Arc<GenerateSettings>, session: &Session) -> Result<Self> {
         let stored = session.state().get(STATE_KEY).and_then(|bytes| bytes.strip_prefix(&[VERSION]));
-        let position = stored.and_then(|bytes| postcard::from_bytes(bytes).ok()).unwrap_or_default();
+        let position: Position = stored.and_then(|bytes| postcard::from_bytes(bytes).ok()).unwrap_or_default();
         let shows_count = settings.content.as_ref().is_some_and(|content| content.source().contains(SEQUENCE));
         let (ticker, needs_count) = (settings.when().ticker()?, settings.count.is_some() || shows_count);
+        if let Some(count) = settings.count {
+            session.context().monitor.expect(Expected::Records(count.saturating_sub(position.made)));
+        }
         Ok(Self { settings, ticker, position, needs_count, text: String::new() })
     }
 

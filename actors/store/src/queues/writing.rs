@@ -31,7 +31,8 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    pub fn new(commit: Commit, reply: Sender<()>) -> Self {
+    pub fn new(mut commit: Commit, reply: Sender<()>) -> Self {
+        commit.state.extend(commit.totals);
         let spilled = commit.spilled.into_iter().map(|spilled| ((spilled.0, spilled.1), None));
         let encode =
             |it: crate::Append| ((it.queue, format::encode_records(&it.records)), Some((it.records, it.bytes)));
@@ -54,12 +55,19 @@ impl Waiting {
 #[derive(Default)]
 pub struct Deferred {
     positions: BTreeMap<Key, u64>,
+    /// By queue. Each is written together with the position that it counts up to, or not at all.
+    totals: BTreeMap<Key, (Key, StateChange)>,
     events: Vec<Event>,
 }
 
 impl Deferred {
     pub fn add(&mut self, commit: Commit) {
-        self.positions.extend(commit.release.map(|release| (release.queue, release.position)));
+        if let Some(Release { queue, position, .. }) = commit.release {
+            if let Some(totals) = commit.totals {
+                self.totals.insert(queue.clone(), totals);
+            }
+            self.positions.insert(queue, position);
+        }
         if self.events.len() < DEFERRED_EVENTS {
             self.events.extend(commit.events);
         }
@@ -160,6 +168,11 @@ impl Queues {
             self.add_tails(is_late, transaction);
         }
         for (queue, position) in self.deferred.positions.clone() {
+            if position > self.planned(&queue, transaction).position
+                && let Some((owner, (key, value))) = self.deferred.totals.get(&queue).cloned()
+            {
+                transaction.writes.push(Write::State(owner, key, value));
+            }
             self.move_position(&queue, position, transaction);
         }
         self.plan_deletes(transaction)?;
@@ -356,6 +369,7 @@ impl Queues {
         self.deferred
             .positions
             .retain(|key, position| queues.get(key).is_some_and(|it| it.extent.position < *position));
+        self.deferred.totals.retain(|key, _| self.deferred.positions.contains_key(key));
         self.deferred.events.drain(..transaction.deferred_events.min(self.deferred.events.len()));
         self.forget_written_tails();
         self.resting_until = None;

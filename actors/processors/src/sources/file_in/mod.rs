@@ -86,6 +86,9 @@ impl Source for FileIn {
                 }
             }
         }
+        if let Some(expected) = batch.expected {
+            session.context().monitor.expect(expected);
+        }
         batch.counters.into_iter().for_each(|(name, more)| session.count(name, more));
         for (key, value) in batch.state {
             match value {

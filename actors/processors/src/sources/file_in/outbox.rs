@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use tokio::sync::mpsc::Sender;
-use weirgate_core::memory::batch_records;
-use weirgate_core::record::BATCH_BYTES;
+use weirgate_core::monitor::Expected;
+use weirgate_core::record::BatchSize;
 use weirgate_core::session::StateChange;
 use weirgate_core::{Content, Context, Map, Monitor, Progress, Record, Text};
 
@@ -46,11 +46,13 @@ pub struct Batch {
     /// Its number, if the thread wants to hear of its commit.
     pub receipt: Option<u64>,
     pub progress: Progress,
+    pub expected: Option<Expected>,
 }
 
 impl Default for Batch {
     fn default() -> Self {
-        Self { files: vec![], state: vec![], counters: BTreeMap::new(), receipt: None, progress: Progress::More }
+        let (files, state, counters) = Default::default();
+        Self { files, state, counters, receipt: None, progress: Progress::More, expected: None }
     }
 }
 
@@ -59,9 +61,11 @@ pub struct Outbox {
     batch: Batch,
     sent: u64,
     committed: Arc<AtomicU64>,
-    records: usize,
+    records: u64,
     bytes: u64,
-    max_bytes: u64,
+    size: BatchSize,
+    /// Of a job's files: how many bytes were left to read at the start, and how many are now.
+    unread: Option<(u64, u64)>,
     /// What each record of the current file weighs besides its content.
     overhead: u64,
     monitor: Monitor,
@@ -78,7 +82,8 @@ impl Outbox {
             committed,
             records: 0,
             bytes: 0,
-            max_bytes: (BATCH_BYTES as u64).min(context.importer.limit / 4).max(1),
+            size: context.batch,
+            unread: None,
             overhead: 0,
             monitor: context.monitor.clone(),
             follows,
@@ -105,6 +110,16 @@ impl Outbox {
         *self.batch.counters.entry(name).or_default() += more;
     }
 
+    /// Says how many bytes of files are left to read.
+    pub fn expect(&mut self, left: u64) {
+        let read = self.unread.map_or(0, |(total, left)| total - left);
+        self.unread = (!self.follows).then_some((read + left, left));
+    }
+
+    pub fn note_read(&mut self, bytes: u64) {
+        self.unread = self.unread.map(|(total, left)| (total, left.saturating_sub(bytes)));
+    }
+
     pub fn store(&mut self, key: Text, value: Option<Bytes>) {
         self.batch.state.push((key, value));
     }
@@ -119,7 +134,7 @@ impl Outbox {
     }
 
     pub fn is_full(&self) -> bool {
-        self.records >= batch_records() || self.bytes >= self.max_bytes
+        self.size.is_reached(self.records, self.bytes)
     }
 
     /// True once the source has been closed.
@@ -131,6 +146,7 @@ impl Outbox {
     pub fn send(&mut self) {
         let Batch { state, receipt, progress, .. } = &self.batch;
         if self.records > 0 || !state.is_empty() || receipt.is_some() || *progress == Progress::End {
+            self.batch.expected = self.unread.map(|(total, left)| Expected::Bytes { read: total - left, total });
             _ = self.sender.blocking_send(take(&mut self.batch));
             (self.sent, self.records, self.bytes) = (self.sent + 1, 0, 0);
         }

@@ -109,6 +109,8 @@ impl<'a> Reader<'a> {
                     false => self.move_to(offset)?,
                 }
                 (length, filler) = (WINDOW, 0);
+                // Offsets count unpacked bytes, so a gzip file's progress is known only at its end.
+                self.outbox.note_read(if self.input.is_gzip() { 0 } else { used as u64 });
                 let was_cut_short = self.outbox.is_full();
                 self.save();
                 if was_cut_short || !is_at_end {
@@ -116,6 +118,7 @@ impl<'a> Reader<'a> {
                 }
             }
             if is_at_end {
+                self.outbox.note_read(if self.input.is_gzip() { self.input.stamp.size } else { 0 });
                 return self.at_end(ending, !is_filler());
             } else if is_filler() {
                 filler += raw.len() as u64;

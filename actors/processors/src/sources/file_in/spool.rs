@@ -84,6 +84,7 @@ impl Spool {
             let due = unchanged.map_or_else(|| Instant::now() + self.settings.complete_after.0, |(_, due)| due);
             self.waiting.push((found, due));
         }
+        self.outbox.expect(self.waiting.iter().map(|(found, _)| found.stamp.size).sum());
         before.keys().for_each(|path| self.outbox.clear_problem(path));
         if std::mem::take(&mut self.skips_existing) {
             self.outbox.store(STARTED.into(), Some(Bytes::new()));
@@ -172,6 +173,7 @@ impl Spool {
     fn emit(&mut self, found: Found, content: Content) {
         self.outbox.begin(&Label::of(&found.path));
         self.outbox.emit(content);
+        self.outbox.note_read(found.stamp.size);
         let number = self.remember(found, Fate::Read);
         if self.clears() {
             self.to_clear.insert(number, self.outbox.receipt());

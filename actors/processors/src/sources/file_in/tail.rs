@@ -99,6 +99,9 @@ impl Tail {
             if std::mem::take(&mut self.skips_existing) {
                 self.skip_existing();
             }
+            if !self.settings.follow {
+                self.expect_changed();
+            }
             needs_listing = !self.read_round();
             if needs_listing {
                 continue;
@@ -136,6 +139,14 @@ impl Tail {
 
     pub fn open_file(&self, number: u64) -> Option<Arc<File>> {
         self.open.iter().find(|(open, _)| *open == number).map(|(_, file)| file.clone())
+    }
+
+    fn expect_changed(&mut self) {
+        let changed = self.changed.iter().filter_map(|number| self.files.get(number));
+        let unread = |Tracked { stored, .. }: &Tracked| {
+            stored.location.metadata().map_or(0, |file| file.len().saturating_sub(stored.position.offset))
+        };
+        self.outbox.expect(changed.map(unread).sum());
     }
 
     /// False if it stopped at a file that has moved or was replaced. That needs a listing first, to keep the order.

@@ -123,6 +123,7 @@ impl Site {
     fn change_importer(&mut self, change: impl FnOnce(&mut Importer)) {
         let (mut context, state) = (self.bench.session.context().clone(), self.bench.session.state().clone());
         change(&mut context.importer);
+        context.batch = weirgate_core::record::BatchSize::for_queue(context.importer.limit);
         self.bench.session = Session::new(context, &["success".into()], state);
     }
 
