@@ -32,5 +32,7 @@ pub fn registry() -> core::Registry {
     weirgate_field::register(&mut registry);
     #[cfg(feature = "http")]
     weirgate_http::register(&mut registry);
+    #[cfg(feature = "sql")]
+    weirgate_sql::register(&mut registry);
     registry
 }

@@ -109,18 +109,20 @@ fn unusable_pair(error: &Error, cert: &Path, key: &Path) -> anyhow::Error {
     }
 }
 
+/// The usable certificates in the file `ca`, or else those that the system trusts.
+pub fn authorities(ca: Option<&Path>) -> Result<Vec<CertificateDer<'static>>> {
+    let mut found = ca.map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), certificates)?;
+    found.retain(|certificate| RootCertStore::empty().add(certificate.clone()).is_ok());
+    match ca {
+        Some(path) => ensure!(!found.is_empty(), "no certificate in {} can serve as an authority", path.display()),
+        None => ensure!(!found.is_empty(), "this system trusts no authority; install ca-certificates, or set `tls.ca`"),
+    }
+    Ok(found)
+}
+
 fn roots(ca: Option<&Path>) -> Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    match ca {
-        Some(path) => {
-            roots.add_parsable_certificates(certificates(path)?);
-            ensure!(!roots.is_empty(), "no certificate in {} can serve as an authority", path.display());
-        }
-        None => {
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            ensure!(!roots.is_empty(), "this system trusts no authority; install ca-certificates, or set `tls.ca`");
-        }
-    }
+    roots.add_parsable_certificates(authorities(ca)?);
     Ok(roots)
 }
 
