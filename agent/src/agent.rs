@@ -139,7 +139,7 @@ pub async fn run(
     let (dead, waiting): (Vec<_>, _) = status.queues.iter().partition(|queue| queue.name == DEAD_LETTERS);
     let [dead, waiting] = [dead, waiting].map(|queues| queues.iter().map(|queue| queue.report.records).sum::<u64>());
     if dead > 0 {
-        tracing::warn!("{dead} records are dead letters; `weirgate queue peek` shows why");
+        tracing::warn!("dead letters: {dead}; `weirgate queue peek` shows why they failed");
     }
     if summary.is_none() {
         let flow = flows.running();

@@ -80,22 +80,21 @@ pub struct Config {
 impl Config {
     /// A mistake in the file comes back as [`Findings`].
     pub fn load(named: Option<&Path>, data_dir: Option<&Path>) -> Result<Self> {
-        Self::load_keys(named, data_dir, |_, _| true)
+        Self::load_keys(named, data_dir, None)
     }
 
     /// Only what leads to the agent and its data. The rest may need variables that are set for the service alone.
     pub fn load_for_commands(named: Option<&Path>, data_dir: Option<&Path>) -> Result<Self> {
-        Self::load_keys(named, data_dir, |key, value| match key {
-            "id" => !value.as_str().is_some_and(|id| id.contains("${")),
-            _ => matches!(key, "data_dir" | "storage" | "provenance"),
-        })
+        // The id is only shown, so a command does without one that it cannot read.
+        Self::load_keys(named, data_dir, Some(&["id", "data_dir", "storage", "provenance"]))
+            .or_else(|_| Self::load_keys(named, data_dir, Some(&["data_dir", "storage", "provenance"])))
     }
 
-    fn load_keys(named: Option<&Path>, data_dir: Option<&Path>, is_wanted: KeyChoice) -> Result<Self> {
+    fn load_keys(named: Option<&Path>, data_dir: Option<&Path>, only: Option<&[&str]>) -> Result<Self> {
         let path = named.or_else(|| USUAL_PLACES.into_iter().map(Path::new).find(|path| path.exists()));
         let redactor = Redactor::default();
         let (settings, connections, fleet) =
-            path.map(|path| read(path, &redactor, is_wanted)).transpose()?.unwrap_or_default();
+            path.map(|path| read(path, &redactor, only)).transpose()?.unwrap_or_default();
         let data_dir = data_dir.or(settings.data_dir.as_deref()).unwrap_or(Path::new("weirgate-data")).to_owned();
         let beside = || path.and_then(Path::parent).unwrap_or(Path::new("")).join("flow.yaml");
         let default_flow = settings.flow.as_deref().map_or_else(beside, Path::to_owned);
@@ -162,16 +161,16 @@ fn variable(name: &str, redactor: &Redactor) -> Result<String, Unset> {
     std::env::var(name).inspect(|value| redactor.note(name, value)).map_err(|_| Unset::Missing)
 }
 
-type KeyChoice = fn(&str, &Node) -> bool;
-
 /// Gives the settings, and what is written under `connections` and `fleet`.
-fn read(path: &Path, redactor: &Redactor, is_wanted: KeyChoice) -> Result<(AgentSettings, Option<Node>, Option<Node>)> {
+fn read(
+    path: &Path,
+    redactor: &Redactor,
+    only: Option<&[&str]>,
+) -> Result<(AgentSettings, Option<Node>, Option<Node>)> {
     let mut findings = Findings::default();
     let node = Node::parse(&SourceFile::read(path)?).map_err(|mistake| findings.push(mistake));
     let read = node.ok().and_then(|mut node| {
-        if let Shape::Map(entries) = &mut node.shape {
-            entries.retain(|(key, value)| is_wanted(key.as_str().unwrap_or_default(), value));
-        }
+        node.take(|key| only.is_some_and(|wanted| !wanted.contains(&key)));
         node.expand_variables(&|name| variable(name, redactor), &mut findings);
         spell_out(&mut node, "storage", "memory", ("memory", "true"));
         spell_out(&mut node, "provenance", "off", ("enabled", "false"));

@@ -10,6 +10,12 @@ pub const MAX_DEPTH: usize = 128;
 
 static NON_FINITE: AtomicU64 = AtomicU64::new(0);
 
+/// Reads any type from text. `serde_json::from_str` would put a second parser for each type into the binary, beside
+/// that of `from_slice`.
+pub fn read<'a, T: serde::Deserialize<'a>>(text: &'a str) -> serde_json::Result<T> {
+    serde_json::from_slice(text.as_bytes())
+}
+
 /// How many NaNs and infinities this process has written as `null`, since JSON has no form for them.
 pub fn non_finite_written() -> u64 {
     NON_FINITE.load(Ordering::Relaxed)

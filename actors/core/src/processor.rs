@@ -135,6 +135,8 @@ pub struct Context {
     pub monitor: Monitor,
     pub importer: Importer,
     pub run: RunId,
+    /// The flow ends by itself, and its run with it.
+    pub is_job: bool,
     /// What a source fills a batch to. A job's rate limit makes it small.
     pub batch: BatchSize,
 }

@@ -38,7 +38,16 @@ pub fn device() -> Arc<Device> {
 pub fn context(clock: Clock) -> Context {
     let importer = Importer { store: Arc::new(InMemory), limit: 64 << 20 };
     let (monitor, batch) = (Monitor::new("tested", clock.clone()), BatchSize::for_queue(importer.limit));
-    Context { name: "tested".into(), device: device(), monitor, clock, importer, run: RunId::default(), batch }
+    Context {
+        name: "tested".into(),
+        device: device(),
+        monitor,
+        clock,
+        importer,
+        run: RunId::default(),
+        is_job: false,
+        batch,
+    }
 }
 
 pub fn record(content: impl Into<Content>) -> Record {

@@ -17,6 +17,8 @@ use weirgate_processors::schedule::{Ticker, When};
 use crate::framing::{Frame, Framer, Rule};
 use crate::intake::{Arrival, Feeder, Intake};
 
+/// The state: the id of the job's run in which `once` has been done.
+const DONE_IN: &str = "done_in";
 const DEFAULT_TIMEOUT: Period = Period::seconds(60);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 /// A program that has run for this long is taken to work.
@@ -111,13 +113,18 @@ impl Source for ExecIn {
     fn open(settings: Arc<ExecInSettings>, session: &Session) -> Result<Self> {
         let intake = Intake::new(settings.program.0.display().to_string(), session.context());
         let (ticker, trouble) = (settings.when().ticker()?, Trouble::new(&session.context().monitor));
-        Ok(Self { settings, ticker, run: None, has_run: false, restarts: 0, trouble, intake })
+        let done_in = session.state().get(DONE_IN).filter(|_| session.context().is_job);
+        let has_run = done_in.is_some_and(|run| *run == session.context().run.to_string());
+        Ok(Self { settings, ticker, run: None, has_run, restarts: 0, trouble, intake })
     }
 
     async fn read(&mut self, session: &mut Session) -> Result<Progress> {
         while self.intake.is_empty() {
             let Some((run, began)) = &mut self.run else {
                 if self.settings.once && self.has_run {
+                    if session.context().is_job {
+                        session.set_state(DONE_IN, session.context().run.to_string());
+                    }
                     return Ok(Progress::End);
                 }
                 if !self.ticker.tick(session).await? && self.has_run {

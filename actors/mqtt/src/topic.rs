@@ -4,8 +4,6 @@ use std::str::FromStr;
 
 use weirgate_core::{Content, Map, Record, RecordId, Template, Text, Timestamp};
 
-use crate::connection::text_setting;
-
 /// The longest string that a packet can hold, in bytes.
 pub const MAX_TEXT: usize = 65_535;
 
@@ -61,7 +59,7 @@ pub struct Filter {
     captures: Vec<(usize, Text)>,
 }
 
-text_setting!(Filter, { "type": "string" });
+weirgate_core::text_schema!(Filter, { "type": "string" });
 
 impl FromStr for Filter {
     type Err = String;

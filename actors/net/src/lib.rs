@@ -1,5 +1,6 @@
 //! What every network connector shares: sockets, TLS from PEM files, credentials and back-off.
 
+mod certificate;
 pub mod dial;
 mod listen;
 mod task;
@@ -9,6 +10,7 @@ mod trouble;
 use std::path::Path;
 use std::time::Duration;
 
+pub use certificate::Certificate;
 pub use listen::Listen;
 pub use task::Task;
 pub use trouble::Trouble;

@@ -4,25 +4,22 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::str::FromStr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use weirgate_core::Monitor;
 use weirgate_core::settings::Resource;
 
 use crate::dial::{Socket, host_and_port, watch_peer};
-use crate::tls::{self, ServerTls};
-use crate::{Task, Trouble};
+use crate::tls::ServerTls;
+use crate::{Certificate, Task, Trouble};
 
 const BACKLOG: u32 = 1024;
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
-/// A new connection has the certificate read again if it was last read longer ago than this.
-const CERTIFICATE_SHELF_LIFE: Duration = Duration::from_secs(10);
 
 /// An address of this device, and a port.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -81,7 +78,8 @@ impl Listen {
                 };
                 match accepted {
                     Ok((socket, sender)) => {
-                        let acceptor = certificate.as_mut().map(|certificate| certificate.acceptor(&monitor));
+                        let acceptor =
+                            certificate.as_mut().map(|it| it.current(&|warning| monitor.report(warning)).into());
                         let (handle, monitor, sender) = (handle.clone(), monitor.clone(), sender.ip().to_canonical());
                         open.spawn_local(async move {
                             match greet(socket, acceptor).await {
@@ -116,28 +114,4 @@ async fn greet(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<Box<d
         Some(acceptor) => Box::new(timeout(HANDSHAKE_PATIENCE, acceptor.accept(socket)).await??),
         None => Box::new(socket),
     })
-}
-
-struct Certificate {
-    settings: ServerTls,
-    acceptor: TlsAcceptor,
-    read_at: Instant,
-}
-
-impl Certificate {
-    fn load(settings: &ServerTls) -> Result<Self> {
-        let acceptor = Arc::new(tls::load_server(settings)?).into();
-        Ok(Self { settings: settings.clone(), acceptor, read_at: Instant::now() })
-    }
-
-    fn acceptor(&mut self, monitor: &Monitor) -> TlsAcceptor {
-        if self.read_at.elapsed() > CERTIFICATE_SHELF_LIFE {
-            self.read_at = Instant::now();
-            match Self::load(&self.settings) {
-                Ok(fresh) => *self = fresh,
-                Err(error) => monitor.report(tls::kept_after(&error)),
-            }
-        }
-        self.acceptor.clone()
-    }
 }

@@ -43,8 +43,7 @@ impl Door {
             Self::Stopped(commands, who, ..) => commands.execute(who, command).await?,
             Self::Remote(remote, device) => remote.call(device, &command).await?,
         };
-        serde_json::from_slice(answer.get().as_bytes())
-            .context("cannot read the agent's answer; is it another version?")
+        weirgate_core::json::read(answer.get()).context("cannot read the agent's answer; is it another version?")
     }
 
     async fn open(config: &Config) -> Result<Self> {

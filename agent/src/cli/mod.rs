@@ -29,7 +29,7 @@ use weirgate_core::settings::Findings;
 
 use self::door::Door;
 use self::progress::Progress;
-use crate::commands::WrongCall;
+use crate::commands::{WrongCall, is_wrong_call};
 use crate::config::Config;
 use crate::flows::Graph;
 use crate::logging::{self, Format, Level, LogSettings};
@@ -138,7 +138,7 @@ pub fn main(registry: Registry) -> ExitCode {
         Some(findings) => logging::tell(format_args!("{findings}{}", check::tally(findings))),
         None => logging::tell(format_args!("error: {error:#}")),
     }
-    ExitCode::from(if error.is::<Findings>() || error.is::<WrongCall>() { 2 } else { 1 })
+    ExitCode::from(if is_wrong_call(&error) { 2 } else { 1 })
 }
 
 /// Counts an error as the caller's.

@@ -163,7 +163,7 @@ async fn tap(door: &mut Door, output: String, mut limit: usize, json: bool, out:
         for shown @ TappedRecord { port, record } in tapped.records.iter().take(limit) {
             let line = match (&record.content, &record.content_base64) {
                 _ if json => serde_json::to_string(shown)?,
-                (Some(content), _) => serde_json::from_slice(content.get().as_bytes()).unwrap_or(content.to_string()),
+                (Some(content), _) => weirgate_core::json::read(content.get()).unwrap_or(content.to_string()),
                 (_, Some(base64)) => format!("base64 {base64}"),
                 _ => "(large content)".into(),
             };

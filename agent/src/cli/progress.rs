@@ -86,7 +86,7 @@ pub fn conclude(summary: &Summary, was_restarted: bool, json: bool, out: &mut im
         out.flush()?;
     }
     match (outcome, &run.failure) {
-        (Outcome::Finished, _) if run.read == 0 && !was_restarted => {
+        (Outcome::Finished, _) if run.read + run.written == 0 && !was_restarted => {
             tracing::info!("there was nothing new to read; `--restart` reads everything again");
         }
         (Outcome::Finished, _) => {}

@@ -128,7 +128,7 @@ async fn peek(door: &mut Door, selection: &Selection, limit: usize, json: bool, 
 
 /// Each line but the reason is cut at `most` characters.
 pub fn print_record(record: QueuedRecord, is_dead: bool, most: usize, out: &mut impl Write) -> Result<()> {
-    let mut attributes: serde_json::Map<String, Value> = serde_json::from_slice(record.attributes.get().as_bytes())?;
+    let mut attributes: serde_json::Map<String, Value> = weirgate_core::json::read(record.attributes.get())?;
     let mut line = |label: &str, text: &str| {
         let more = if text.chars().nth(most).is_some() && label != "reason" { "…" } else { "" };
         let shown = text.chars().take(if more.is_empty() { usize::MAX } else { most });
@@ -143,7 +143,7 @@ pub fn print_record(record: QueuedRecord, is_dead: bool, most: usize, out: &mut 
     }
     match (record.content, record.content_base64, record.content_file) {
         (Some(content), ..) => {
-            line("content", &serde_json::from_slice(content.get().as_bytes()).unwrap_or(content.to_string()))?
+            line("content", &weirgate_core::json::read(content.get()).unwrap_or(content.to_string()))?
         }
         (_, Some(base64), _) => line("base64", &base64)?,
         (.., file) => line("file", &file.unwrap_or_default().to_string_lossy())?,

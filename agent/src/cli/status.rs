@@ -39,7 +39,7 @@ pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<(
         writeln!(out, "its flow is {}{trial}", flow_name(&fleet.standing))?;
     }
     if let Some(run) = &status.flow.run {
-        writeln!(out, "its flow is a job: {}", super::progress::counts(run))?;
+        writeln!(out, "the job's run: {}", super::progress::counts(run))?;
     }
     writeln!(out)?;
     if !status.flow.processors.is_empty() {

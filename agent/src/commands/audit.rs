@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use weirgate_core::Timestamp;
+use serde_json::Value;
+use weirgate_core::{Timestamp, json};
 
 const FILE_NAME: &str = "audit.jsonl";
 /// At this size the file becomes `audit.jsonl.1`, replacing the one before.
@@ -30,6 +31,35 @@ pub struct Change {
 
 pub fn local_user(uid: u32) -> String {
     format!("local user {uid}")
+}
+
+/// Commands and answers are kept as JSON, and errors and pushes as sentences.
+pub fn in_words(text: &str) -> String {
+    let Ok(mut value) = json::read::<Value>(text) else { return text.into() };
+    let command = value.as_object_mut().and_then(|keys| keys.shift_remove("command"));
+    match (command.map(|name| spell_out(&name).replace('_', " ")), spell_out(&value)) {
+        (None, all) => all,
+        (Some(command), arguments) if arguments.is_empty() => command,
+        (Some(command), arguments) => format!("{command} ({arguments})"),
+    }
+}
+
+/// Leaves out what is unset or empty, and the keys that only group others.
+fn spell_out(value: &Value) -> String {
+    let entry = |(key, value): (&String, &Value)| match spell_out(value) {
+        text if text.is_empty() || key == "selection" || key == "filter" || key == "difference" => text,
+        text if value.is_object() => format!("{key}: ({text})"),
+        text => format!("{key}: {text}"),
+    };
+    let (mut parts, separator): (Vec<_>, _) = match value {
+        Value::Null | Value::Bool(false) => return String::new(),
+        Value::String(text) => return text.clone(),
+        Value::Array(items) => (items.iter().map(spell_out).collect(), ", "),
+        Value::Object(keys) => (keys.iter().map(entry).collect(), "; "),
+        other => return other.to_string(),
+    };
+    parts.retain(|part| !part.is_empty());
+    parts.join(separator)
 }
 
 pub struct Audit {

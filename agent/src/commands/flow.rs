@@ -7,7 +7,7 @@ use weirgate_core::settings::{SourceFile, suggest};
 use weirgate_engine::plan::Step;
 use weirgate_store::write_atomically;
 
-use super::{Commands, WrongCall};
+use super::{Commands, NotFound, WrongCall};
 use crate::flows::{Difference, DryRun, Flow, Flows, Origin, Remark, hide_secrets, restore_secrets};
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -123,7 +123,7 @@ impl Commands {
         let flow = self.flows()?.running();
         let hint = suggest(name, flow.plan.steps.iter().map(|step| step.name.as_str()));
         let step = flow.plan.step(name).cloned();
-        step.ok_or_else(|| WrongCall(format!("there is no processor `{name}`; {hint}")).into())
+        step.ok_or_else(|| NotFound(format!("there is no processor `{name}`; {hint}")).into())
     }
 
     /// Gives the processors that are held back now.

@@ -18,11 +18,12 @@ use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::{Mutex, MutexGuard};
 use weirgate_core::Text;
 use weirgate_core::monitor::printable;
+use weirgate_core::settings::Findings;
 use weirgate_engine::Engine;
 use weirgate_store::Store;
 
 use self::audit::Audit;
-pub use self::audit::{Change, local_user};
+pub use self::audit::{Change, in_words, local_user};
 pub use self::flow::{Applied, Checked, FlowText};
 #[cfg(feature = "provenance")]
 pub use self::provenance::{Filter, Found, Lineage, Relative, Replayed, Shown};
@@ -164,6 +165,22 @@ impl std::fmt::Display for WrongCall {
 
 impl std::error::Error for WrongCall {}
 
+/// A wrong call about a record, a queue or the like that is not there.
+#[derive(Debug)]
+pub struct NotFound(pub String);
+
+impl std::fmt::Display for NotFound {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NotFound {}
+
+pub fn is_wrong_call(error: &anyhow::Error) -> bool {
+    error.is::<WrongCall>() || error.is::<NotFound>() || error.is::<Findings>()
+}
+
 /// A command's outcome as it travels.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -177,7 +194,7 @@ impl From<Result<Box<RawValue>>> for Answer {
     fn from(outcome: Result<Box<RawValue>>) -> Self {
         match outcome {
             Ok(answer) => Self::Ok(answer),
-            Err(error) if error.is::<WrongCall>() => Self::WrongCall(format!("{error:#}")),
+            Err(error) if is_wrong_call(&error) => Self::WrongCall(format!("{error:#}")),
             Err(error) => Self::Failed(format!("{error:#}")),
         }
     }
@@ -241,7 +258,9 @@ impl Commands {
             let outcome = answer.as_ref().map_or_else(|error| format!("{error:#}"), ToString::to_string);
             self.audit.record(who, &command.summary(), if answer.is_ok() { Ok(&outcome) } else { Err(&outcome) });
             if self.engine.is_some() {
-                tracing::info!("{} took {:.0?}: {outcome}", command.summary(), began.elapsed());
+                let [what, outcome] = [command.summary(), outcome].map(|text| in_words(&text));
+                let outcome = if outcome.is_empty() { "done" } else { &outcome };
+                tracing::info!("{what} took {:.0?}: {outcome}", began.elapsed());
             }
         }
         answer

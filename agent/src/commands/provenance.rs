@@ -15,7 +15,7 @@ use weirgate_engine::RETRY_SUFFIX;
 use weirgate_store::Key;
 use weirgate_store::provenance::{Entry, Member, Provenance, Query, Replay, StoredCopy};
 
-use super::{Commands, QueuedRecord, WrongCall};
+use super::{Commands, NotFound, QueuedRecord, WrongCall};
 
 const MAX_HITS: usize = 1000;
 const PREVIEW_BYTES: u64 = 200;
@@ -193,7 +193,7 @@ impl Commands {
     async fn family(&self, id: &str) -> Result<Vec<Member>> {
         let family = self.provenance()?.lineage(id.trim().parse().map_err(wrong)?).await?;
         let unknown = format!("nothing is known of {id}: it is another agent's, or older than what is retained");
-        ensure!(!family.is_empty(), WrongCall(unknown));
+        ensure!(!family.is_empty(), NotFound(unknown));
         Ok(family)
     }
 

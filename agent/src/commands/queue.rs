@@ -18,7 +18,7 @@ use weirgate_core::{Content, Record, Text, Timestamp, Value};
 use weirgate_engine::RETRY_SUFFIX;
 use weirgate_store::{Commit, DEAD_LETTERS, Key, MAIN_FLOW, Page, Release, Wait};
 
-use super::{Commands, WrongCall};
+use super::{Commands, NotFound, WrongCall};
 
 /// A multiple of three, so that the pieces' base64 can simply be joined.
 const PIECE_BYTES: u64 = 3 << 18;
@@ -132,7 +132,7 @@ impl Commands {
                 let hint = suggest(name, known.filter(|known| *known != DEAD_LETTERS).chain([DEAD_LETTERS]));
                 ensure!(
                     is_unused && (!status.running || name == DEAD_LETTERS),
-                    WrongCall(format!("there is no queue `{name}`; {hint}"))
+                    NotFound(format!("there is no queue `{name}`; {hint}"))
                 );
                 Ok((Key::new(MAIN_FLOW, name), 0))
             }

@@ -4,7 +4,7 @@
 
 mod bundle;
 pub mod device;
-mod keys;
+pub mod keys;
 pub mod operator;
 mod post;
 pub mod protocol;

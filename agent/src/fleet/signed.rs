@@ -38,8 +38,7 @@ impl<T: Signable> Signed<T> {
         let envelope: Envelope = serde_json::from_slice(line).ok().context("it is not signed")?;
         let is_genuine = envelope.key.has_signed(Self::message(&envelope.body, topics).as_bytes(), &envelope.signature);
         ensure!(is_genuine, "its signature does not match: it was altered, or made for another fleet");
-        let body =
-            serde_json::from_slice(envelope.body.as_bytes()).context("this version of the agent cannot read it")?;
+        let body = weirgate_core::json::read(&envelope.body).context("this version of the agent cannot read it")?;
         Ok(Self { body, envelope })
     }
 

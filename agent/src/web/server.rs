@@ -17,14 +17,14 @@ use tokio::task::JoinSet;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert};
 use tokio_rustls::rustls::sign::CertifiedKey;
-use weirgate_net::Listen;
 use weirgate_net::tls::{ServerTls, load_server};
+use weirgate_net::{Certificate, Listen};
 
 use super::assets::ASSETS;
 use super::openapi::{self, Failure};
 use super::route::{JSON, Request, Route, Signature};
 use super::tokens::{Tokens, User};
-use crate::commands::WrongCall;
+use crate::commands::{NotFound, WrongCall};
 use crate::footprint;
 
 const MAX_CONNECTIONS: usize = 128;
@@ -34,7 +34,6 @@ const BODY_PATIENCE: Duration = Duration::from_secs(30);
 /// `/healthz` fails when the site has not said that it is well for this long.
 const PULSE_PATIENCE: Duration = Duration::from_secs(10);
 const IDLE_AFTER: Duration = Duration::from_secs(10);
-const CERTIFICATE_SHELF_LIFE: Duration = Duration::from_secs(1);
 const CONTENT_POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
@@ -212,6 +211,7 @@ async fn run(shared: &Shared, index: usize, user: User, http: &HttpRequest, body
     _ = shared.errands.send(Errand(index, request, reply, place));
     match answer.await {
         Ok(Ok(answer)) => Ok(answer),
+        Ok(Err(error)) if error.is::<NotFound>() => Err((StatusCode::NOT_FOUND, format!("{error:#}"))),
         Ok(Err(error)) if error.is::<WrongCall>() => Err((StatusCode::BAD_REQUEST, format!("{error:#}"))),
         Ok(Err(error)) => Err((StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))),
         Err(_) => Err((StatusCode::SERVICE_UNAVAILABLE, "the agent stopped before it answered".into())),
@@ -226,33 +226,21 @@ async fn read_body(body: Payload) -> Result<Bytes, Refusal> {
     }
 }
 
-/// Reads the certificate again for new connections, so that a renewed one needs no restart.
+/// actix takes its TLS settings once, and asks this for each connection's certificate.
 #[derive(Debug)]
-struct Renewing {
-    settings: ServerTls,
-    /// The last that loaded, which serves while the files are half replaced.
-    current: Mutex<(Instant, Arc<dyn ResolvesServerCert>)>,
-}
+struct Renewing(Mutex<Certificate>);
 
 impl Renewing {
     fn config(settings: &ServerTls) -> Result<ServerConfig> {
         let mut config = load_server(settings)?;
-        let current = Mutex::new((Instant::now(), config.cert_resolver));
-        config.cert_resolver = Arc::new(Self { settings: settings.clone(), current });
+        config.cert_resolver = Arc::new(Self(Certificate::load(settings)?.into()));
         Ok(config)
     }
 }
 
 impl ResolvesServerCert for Renewing {
     fn resolve(&self, hello: ClientHello) -> Option<Arc<CertifiedKey>> {
-        let (read_at, resolver) = &mut *self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        if read_at.elapsed() > CERTIFICATE_SHELF_LIFE {
-            *read_at = Instant::now();
-            match load_server(&self.settings) {
-                Ok(fresh) => *resolver = fresh.cert_resolver,
-                Err(error) => tracing::warn!("{error:#}; the web server keeps the certificate that it had"),
-            }
-        }
-        resolver.resolve(hello)
+        let mut certificate = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        certificate.current(&|warning| tracing::warn!("web server: {warning}")).cert_resolver.resolve(hello)
     }
 }

@@ -51,7 +51,7 @@ pub fn check(token: &str) -> Result<(), &'static str> {
 
 pub fn new_token() -> Result<String> {
     let bytes: [u8; 24] = generate(&SystemRandom::new()).ok().context("the system gives no random numbers")?.expose();
-    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(crate::fleet::keys::hex(&bytes))
 }
 
 pub struct Tokens(Vec<Token>);

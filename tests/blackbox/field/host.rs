@@ -16,6 +16,14 @@ fn a_program_that_runs_once_is_a_job_and_loses_no_line() {
 }
 
 #[test]
+fn a_job_that_resumes_does_not_repeat_its_program_and_the_next_run_does() {
+    let mut agent = shell("echo ran", "once: true");
+    assert_eq!(agent.start_with(&[("WEIRGATE_FAILPOINT", "sink.after_finish:1:crash")]).wait().code(), None);
+    assert_eq!(agent.run_job().lines("stdout"), ["ran"]);
+    assert_eq!(agent.run_job().lines("stdout"), ["ran", "ran"]);
+}
+
+#[test]
 fn a_program_that_ends_is_started_again_and_its_last_words_are_reported() {
     let mut agent = shell("echo up; echo no sensor >&2; exit 3", "");
     assert_eq!(printed(agent.start(), 3)[..3], ["up"; 3]);

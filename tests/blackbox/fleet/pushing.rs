@@ -24,6 +24,29 @@ fn a_push_is_confirmed_after_its_trial_and_outlives_a_restart_with_no_broker() {
 }
 
 #[test]
+fn a_pushed_job_runs_once_and_one_that_fails_is_shown_until_its_limit_is_raised() {
+    let fleet = Fleet::new();
+    let device = fleet.started("gw");
+    let job = |content: &str, errors: u32| {
+        format!(
+            "limits: {{ errors: {errors} }}
+processors:
+  once: {{ type: generate, count: 1, content: '{content}' }}
+  value: {{ type: parse, from: once, format: json }}
+  show: {{ type: stdout, from: value }}"
+        )
+    };
+    let has_failed = || fleet.json(&["list"]).to_string().contains("the job failed: ");
+    fleet.push_ending(0, &job("7", 0), &["--trial", TRIAL]);
+    wait_until("it has run", || !device.lines("stdout").is_empty());
+    fleet.push_ending(0, &job("broken", 0), &["--trial", "0s"]);
+    wait_until("the failure shows", has_failed);
+    fleet.push_ending(0, &job("broken", 1), &["--trial", "0s"]);
+    wait_until("it is gone", || !has_failed());
+    assert_eq!((device.lines("stdout"), device.queued("dead_letters")), (vec!["7".into()], 1));
+}
+
+#[test]
 fn each_device_takes_the_newest_push_for_its_id_or_labels_even_if_it_was_off() {
     let fleet = Fleet::new();
     let labels = ["region: north, model: a", "region: north, model: b", "region: south", "region: north, model: a"];

@@ -41,9 +41,12 @@ fn a_flow_is_validated_then_applied_and_each_change_is_audited_with_who_made_it(
     site.agent.append("in.txt", "{\"temp\":20}\n");
     wait_until("it waits", || count(&site.get("queues/alarm")["records"]) == 1);
     site.agent.json(&["start", "alarm"]);
-    site.post("processors/alarn/start", "").is(400, "did you mean `alarm`");
+    site.post("processors/alarn/start", "").is(404, "did you mean `alarm`");
     let audit = site.get("audit");
     assert_eq!(audit, site.agent.kill().json(&["audit"]));
+    let for_people = site.agent.cli(&["audit"]).stdout;
+    assert!(for_people.contains(": processor start (processor: alarn)\n  FAILED: there is no"), "{for_people}");
+    assert!(!for_people.contains("{\""), "{for_people}");
     let tell = |it: &Value| format!("{} {} {}", it["who"], it["what"].as_str().unwrap(), it["succeeded"]);
     let told: Vec<_> = audit.as_array().unwrap().iter().map(tell).collect();
     assert_eq!(told.len(), 4, "{told:?}");
@@ -106,7 +109,9 @@ fn a_wrong_request_is_told_what_is_wrong() {
         ("GET /api/v1/provenance?limit=many", "", 400, "no whole number"),
         ("GET /api/v1/provenance?since=1m&since=2m", "", 400, "given twice"),
         ("GET /api/v1/provenance?after=x", "", 400, "earlier search"),
-        ("GET /api/v1/queues/no%20such%2Fqueue", "", 400, "no queue `no such/queue`"),
+        ("GET /api/v1/queues/no%20such%2Fqueue", "", 404, "no queue `no such/queue`"),
+        ("GET /api/v1/provenance/1-1", "", 404, "nothing is known"),
+        ("GET /api/v1/provenance/1-1/lineage", "", 404, "nothing is known"),
         ("POST /api/v1/provenance/replay", "{", 400, "no JSON object"),
         ("POST /api/v1/provenance/replay", "{}", 400, "say which records"),
         ("PUT /api/v1/flow", "", 400, "unchanged"),

@@ -11,9 +11,13 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::Scope;
 
 /// Implements `Deserialize` through `FromStr`, and a schema of text whose `format` names the type in the reference.
+/// Or it takes a whole schema.
 #[macro_export]
 macro_rules! text_schema {
     ($type:ty, $format:literal, $json_types:tt) => {
+        $crate::text_schema!($type, { "type": $json_types, "format": $format });
+    };
+    ($type:ty, $schema:tt) => {
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                 $crate::settings::parse_text(deserializer)
@@ -26,11 +30,11 @@ macro_rules! text_schema {
             }
 
             fn schema_name() -> std::borrow::Cow<'static, str> {
-                $format.into()
+                stringify!($type).into()
             }
 
             fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-                schemars::json_schema!({ "type": $json_types, "format": $format })
+                schemars::json_schema!($schema)
             }
         }
     };

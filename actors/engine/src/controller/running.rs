@@ -223,6 +223,7 @@ impl Running {
             monitor: monitor.clone(),
             importer: Importer { store: self.store.content(), limit },
             run: self.run.map(|run| run.id).unwrap_or_default(),
+            is_job: plan.is_job(),
             batch: self.intake.fit(BatchSize::for_queue(limit)),
         };
         let port = |(at, name)| {

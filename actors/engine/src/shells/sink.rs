@@ -13,7 +13,7 @@ use anyhow::{Result, anyhow};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use weirgate_core::event::EventKind;
-use weirgate_core::memory::fitted;
+use weirgate_core::memory::window_records;
 use weirgate_core::monitor::Activity;
 use weirgate_core::parcel::{Round, Slip};
 use weirgate_core::registry::{AnySink, OpenSink};
@@ -25,7 +25,6 @@ use super::{Backoff, Harness, close, guarded, guarded_future};
 use crate::plan::SinkOptions;
 
 /// No more is read while this much has no outcome yet.
-const WINDOW_RECORDS: usize = 4096;
 const WINDOW_BYTES: u64 = 4 << 20;
 /// Records are not kept waiting in memory for longer: they may be dropped or purged in the meantime.
 const PAGE_SHELF_LIFE: Duration = Duration::from_secs(1);
@@ -115,8 +114,7 @@ impl Window {
         let handed = self.handed.borrow();
         let records: usize = handed.iter().map(|it| it.slip.records.len() - it.released).sum();
         // A sink may need a second record to tell a bad one from an outage, however large the first is.
-        records >= fitted(WINDOW_RECORDS)
-            || records > 1 && handed.iter().map(|it| it.bytes).sum::<u64>() >= WINDOW_BYTES
+        records >= window_records() || records > 1 && handed.iter().map(|it| it.bytes).sum::<u64>() >= WINDOW_BYTES
     }
 
     fn is_empty(&self) -> bool {

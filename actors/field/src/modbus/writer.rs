@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
-use weirgate_core::memory::fitted;
+use weirgate_core::memory::window_records;
 use weirgate_core::{Content, Context, Outcome, Parcel, Record, Value};
 use weirgate_net::Trouble;
 
@@ -16,10 +16,6 @@ use super::{Bus, Fault, Rest};
 
 /// A unit that stays silent is tried again after at most this many timeouts.
 const LONGEST_REST: u32 = 5;
-/// A sink is handed about this many records past one that has no outcome, and then no more.
-fn most_passed() -> u64 {
-    fitted(4000) as u64
-}
 
 pub struct Job {
     pub parcel: Rc<Parcel>,
@@ -100,14 +96,15 @@ impl Writer {
     }
 
     fn give_up_on_some(&mut self) {
-        let now = Instant::now();
+        // With a full window behind it, a record would hold up every unit. Some of a window never arrive here.
+        let (now, most_passed) = (Instant::now(), window_records() as u64 * 125 / 128);
         self.jobs.retain(|(number, job)| {
             let outcome = match self.silent.get(&job.unit) {
                 _ if job.parcel.is_recalled() => return false,
                 _ if job.deadline <= now => Outcome::Expired("max_age"),
-                Some((rest, fault)) if rest.failures > 1 && self.arrived - number > most_passed() => Outcome::Failed(
-                    format!("unit {}: {fault}, and {} records have come since", job.unit, most_passed()),
-                ),
+                Some((rest, fault)) if rest.failures > 1 && self.arrived - number > most_passed => {
+                    Outcome::Failed(format!("unit {}: {fault}, and {most_passed} records have come since", job.unit))
+                }
                 _ => return true,
             };
             job.parcel.settle(job.index, outcome);

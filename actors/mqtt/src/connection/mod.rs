@@ -259,35 +259,9 @@ impl FromStr for Qos {
     }
 }
 
-/// Reads a setting through its `FromStr`, and gives it this schema.
-macro_rules! text_setting {
-    ($type:ident, $schema:tt) => {
-        impl<'de> serde::Deserialize<'de> for $type {
-            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                weirgate_core::settings::parse_text(deserializer)
-            }
-        }
-
-        impl schemars::JsonSchema for $type {
-            fn inline_schema() -> bool {
-                true
-            }
-
-            fn schema_name() -> std::borrow::Cow<'static, str> {
-                stringify!($type).into()
-            }
-
-            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-                schemars::json_schema!($schema)
-            }
-        }
-    };
-}
-pub(crate) use text_setting;
-
-text_setting!(Address, { "type": "string" });
-text_setting!(Version, { "enum": [5, "5", "3.1.1"] });
-text_setting!(Qos, { "enum": [0, 1] });
+weirgate_core::text_schema!(Address, { "type": "string" });
+weirgate_core::text_schema!(Version, { "enum": [5, "5", "3.1.1"] });
+weirgate_core::text_schema!(Qos, { "enum": [0, 1] });
 
 #[cfg(test)]
 mod tests;

@@ -138,7 +138,8 @@ impl Driver<'_> {
             self.last_report = None;
         } else {
             outage = format!("cannot connect to {address}: {cause}");
-            if is_closed {
+            // Settings that have worked before are not the cause.
+            if is_closed && client.losses == 0 {
                 outage += " before accepting it; check whether this port needs mqtts://, a client certificate or `version: 3.1.1`";
             }
         }

@@ -21,7 +21,6 @@ pub use self::compose::render_topic;
 use self::courier::Courier;
 pub(crate) use self::parcels::Parcels;
 pub(crate) use self::rate::RateLimit;
-use crate::connection::text_setting;
 use crate::envelope::Dispatcher;
 use crate::{Connection, Link, Qos, Version, topic};
 
@@ -76,7 +75,7 @@ enum Retain {
     Keep,
 }
 
-text_setting!(Retain, { "enum": [false, true, "keep"] });
+weirgate_core::text_schema!(Retain, { "enum": [false, true, "keep"] });
 
 impl FromStr for Retain {
     type Err = String;

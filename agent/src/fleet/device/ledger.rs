@@ -78,7 +78,7 @@ impl Ledger {
     fn decode(bytes: &[u8]) -> Result<Self> {
         let parts = str::from_utf8(bytes).ok().and_then(|text| text.split_once('\n'));
         let (_, json) = parts.filter(|(sum, json)| *sum == sha256(json.as_bytes())).context("it is damaged")?;
-        let ledger: Self = serde_json::from_slice(json.as_bytes())?;
+        let ledger: Self = weirgate_core::json::read(json)?;
         ensure!(ledger.format == FORMAT && !ledger.good.is_empty(), "it was written by a newer agent");
         Ok(ledger)
     }

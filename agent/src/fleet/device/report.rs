@@ -133,6 +133,8 @@ fn outline(health: &Health) -> Health {
 
 fn health(status: &Status) -> Health {
     let mut problems: Vec<_> = status.storage.problem.iter().map(|problem| format!("storage: {problem}")).collect();
+    problems
+        .extend(status.flow.run.iter().filter_map(|run| Some(format!("the job failed: {}", run.failure.as_ref()?))));
     for processor in &status.flow.processors {
         let problem = processor.figures.problem.as_deref().or(processor.stopped.then_some("it is stopped"));
         problems.extend(problem.map(|problem| format!("{}: {problem}", processor.name)));

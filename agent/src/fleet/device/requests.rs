@@ -9,10 +9,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use serde_json::value::{RawValue, to_raw_value};
-use weirgate_core::settings::Findings;
 
 use super::{Member, load};
-use crate::commands::{Answer, Command, WrongCall};
+use crate::commands::{Answer, Command, WrongCall, is_wrong_call};
 use crate::fleet::Bundle;
 use crate::fleet::keys::nonce;
 use crate::fleet::protocol::{AnswerPart, Ask, BundleId, MAX_ANSWER, MAX_PAYLOAD, Request};
@@ -132,7 +131,7 @@ impl Member {
             Ok(answer)
         });
         let hide = |error: anyhow::Error| match self.flows.explain(&error) {
-            text if error.is::<WrongCall>() || error.is::<Findings>() => WrongCall(text).into(),
+            text if is_wrong_call(&error) => WrongCall(text).into(),
             text => anyhow::anyhow!(text),
         };
         let whole = serde_json::to_string(&Answer::from(outcome.map_err(hide)))?;

@@ -60,6 +60,7 @@ impl Running {
         };
         self.stop_in_order().await;
         self.failure = ledger.failure(has_ended);
+        tracing::warn!("the job is past its error limit, and has stopped");
         self.announce_the_end();
         true
     }
