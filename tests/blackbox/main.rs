@@ -4,6 +4,7 @@ mod check;
 mod configs;
 #[cfg(feature = "demo")]
 mod demo;
+mod docs;
 mod envelopes;
 #[cfg(all(feature = "extensions", feature = "processing"))]
 mod extensions;
