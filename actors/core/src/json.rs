@@ -7,6 +7,8 @@ use jiter::{Jiter, JiterError, Peek};
 use crate::{Map, Text, Value};
 
 pub const MAX_DEPTH: usize = 128;
+/// A vector would start at four, which doubles the memory of a deep tree.
+const NESTED_CAPACITY: usize = 2;
 
 static NON_FINITE: AtomicU64 = AtomicU64::new(0);
 
@@ -54,7 +56,8 @@ fn read_value(reader: &mut Jiter, first: Peek, depth: usize) -> Result<Value, Fa
         Peek::True | Peek::False => reader.known_bool(first)?.into(),
         Peek::String => reader.known_str()?.into(),
         Peek::Array => {
-            let (mut items, mut next) = (Vec::new(), reader.known_array()?);
+            let mut next = reader.known_array()?;
+            let mut items = Vec::with_capacity(next.map_or(0, |_| NESTED_CAPACITY));
             while let Some(first) = next {
                 items.push(read_value(reader, first, depth + 1)?);
                 next = reader.array_step()?;
@@ -62,7 +65,7 @@ fn read_value(reader: &mut Jiter, first: Peek, depth: usize) -> Result<Value, Fa
             items.into()
         }
         Peek::Object => {
-            let mut entries = Vec::with_capacity(if depth == 0 { 8 } else { 0 });
+            let mut entries = Vec::with_capacity(if depth == 0 { 8 } else { NESTED_CAPACITY });
             let mut next = reader.known_object()?.map(Text::new);
             while let Some(key) = next {
                 let first = reader.peek()?;

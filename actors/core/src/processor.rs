@@ -70,9 +70,9 @@ pub trait Transform: Sized + 'static {
         Ok(())
     }
 
-    /// Emits what a stateful transform still holds when its input has ended.
-    fn flush(&mut self, _session: &mut Session) -> Result<()> {
-        Ok(())
+    /// Emits what a stateful transform still holds when its input has ended. It is called until it gives the end.
+    fn flush(&mut self, _session: &mut Session) -> Result<Progress> {
+        Ok(Progress::End)
     }
 }
 

@@ -31,7 +31,7 @@ pub trait AnyTransform {
     fn admit<'a>(&'a mut self, waiting: &'a [Record], session: &'a mut Session) -> LocalFuture<'a, Result<usize>>;
     fn due(&self) -> Option<Moment>;
     fn wake(&mut self, session: &mut Session) -> Result<()>;
-    fn flush(&mut self, session: &mut Session) -> Result<()>;
+    fn flush(&mut self, session: &mut Session) -> Result<Progress>;
 }
 
 impl<T: Transform> AnyTransform for T {
@@ -51,7 +51,7 @@ impl<T: Transform> AnyTransform for T {
         Transform::wake(self, session)
     }
 
-    fn flush(&mut self, session: &mut Session) -> Result<()> {
+    fn flush(&mut self, session: &mut Session) -> Result<Progress> {
         Transform::flush(self, session)
     }
 }

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use indexmap::IndexMap;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use twox_hash::XxHash3_64;
 
 use crate::{Timestamp, json};
 
@@ -94,12 +95,13 @@ impl Value {
 
     /// Roughly the memory it takes, for credits.
     pub fn size(&self) -> usize {
+        const ALLOCATIONS: usize = 8 * size_of::<usize>();
         size_of::<Self>()
             + match self {
                 Self::Text(text) | Self::Decimal(text) => text.len(),
                 Self::Bytes(bytes) => bytes.len(),
-                Self::List(items) => items.iter().map(Self::size).sum(),
-                Self::Map(map) => map.size(),
+                Self::List(items) => ALLOCATIONS + items.iter().map(Self::size).sum::<usize>(),
+                Self::Map(map) => ALLOCATIONS + map.size(),
                 _ => 0,
             }
     }
@@ -162,9 +164,7 @@ impl Map {
 
     /// A repeated key keeps its first place and its last value.
     pub fn from_entries(entries: Vec<(Text, Value)>) -> Self {
-        const SCANNED: usize = 24;
-        let repeats = |at: usize| entries[..at].iter().any(|(key, _)| *key == entries[at].0);
-        if entries.len() <= SCANNED && !(1..entries.len()).any(repeats) {
+        if !may_repeat_a_key(&entries) {
             return Self::from_distinct(entries);
         }
         Self::from_distinct(entries.into_iter().collect::<IndexMap<_, _>>().into_iter().collect())
@@ -226,6 +226,17 @@ impl Map {
         }
         Arc::make_mut(shared)
     }
+}
+
+/// A wide record is judged by hashes of its keys, which is several times quicker than indexing it.
+fn may_repeat_a_key(entries: &[(Text, Value)]) -> bool {
+    const SCANNED: usize = 24;
+    if entries.len() <= SCANNED {
+        return (1..entries.len()).any(|at| entries[..at].iter().any(|(key, _)| *key == entries[at].0));
+    }
+    let mut hashes = Vec::from_iter(entries.iter().map(|(key, _)| XxHash3_64::oneshot(key.as_bytes())));
+    hashes.sort_unstable();
+    hashes.array_windows().any(|[one, next]| one == next)
 }
 
 impl PartialEq for Map {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use weirgate_core::registry::Opener;
 use weirgate_core::session::{Effects, Lane, Route, State};
-use weirgate_core::{Clock, Context, Device, Monitor, Port, Record, Session, Text, testing};
+use weirgate_core::{Clock, Context, Device, Monitor, Port, Progress, Record, Session, Text, testing};
 use weirgate_store::DEAD_LETTERS;
 
 use crate::Plan;
@@ -154,8 +154,11 @@ impl<'a> Rehearsal<'a> {
         if is_timed && instance.due_in()? == Some(Duration::ZERO) {
             lanes.extend(draw(instance.wake()?, instance)?);
         }
-        if has_ended && step.role.has_queue() {
-            lanes.extend(draw(instance.flush()?, instance)?);
+        let mut may_hold_more = has_ended && step.role.has_queue();
+        while may_hold_more {
+            let (effects, progress) = instance.flush()?;
+            lanes.extend(draw(effects, instance)?);
+            may_hold_more = progress == Progress::More;
         }
         Ok(lanes)
     }

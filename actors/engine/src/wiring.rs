@@ -36,11 +36,12 @@ pub enum Inlet {
         instances: Vec<Addr<TransformShell>>,
         options: Arc<TransformOptions>,
     },
-    /// `sink` is given for one that may deliver records before they are stored.
+    /// `is_prompt` for a sink that may deliver records before they are stored.
     Queue {
         queue: Key,
         limit: u64,
-        sink: Option<Monitor>,
+        reader: Monitor,
+        is_prompt: bool,
     },
 }
 
@@ -121,8 +122,12 @@ impl Step {
 
     pub fn deliver(&mut self, sender: &Outlets, inlet: &Inlet, route: Route, mut records: Vec<Record>) {
         match inlet {
-            Inlet::Queue { queue, limit, sink } => {
-                self.commit.needs_storage |= !records.is_empty() && sink.as_ref().is_none_or(Monitor::has_problem);
+            Inlet::Queue { queue, limit, reader, is_prompt } => {
+                if !records.is_empty() {
+                    let has_problem = reader.has_problem();
+                    self.commit.needs_storage |= has_problem || !is_prompt;
+                    self.commit.has_waiting_reader |= !has_problem;
+                }
                 let mut refused: Vec<_> = records.extract_if(.., |record| record.content.size() > *limit).collect();
                 for record in &mut refused {
                     let (size, limit) = (ByteSize(record.content.size()), ByteSize(*limit));

@@ -169,7 +169,12 @@ impl Session {
     /// Whether a source has made enough for one batch.
     pub fn is_full(&self) -> bool {
         let (records, bytes) = self.work.made;
-        self.context.batch.is_reached(records, bytes)
+        self.context.batch.is_reached(records, bytes * self.context.monitor.growth())
+    }
+
+    /// Whether a transform that makes records from its state has made enough for one batch.
+    pub fn has_emitted_a_batch(&mut self) -> bool {
+        self.work.output.chunk().totals.records_out >= self.context.batch.records
     }
 
     pub fn read(&self, record: &Record) -> io::Result<Box<dyn BufRead + Send>> {

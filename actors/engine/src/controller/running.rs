@@ -244,11 +244,12 @@ impl Running {
             unanchored: self.unanchored.actor.clone(),
         });
         let is_prompt = step.role == Role::Sink && !step.description.needs_stored_records;
-        let sink = (is_prompt && !self.switches.holds(plan, &step.name)).then(|| outlets.context.monitor.clone());
+        let is_prompt = is_prompt && !self.switches.holds(plan, &step.name);
         let queue = plan.share_of(&step.name).map(|share| Inlet::Queue {
             queue: share.queue.clone(),
             limit: share.limit,
-            sink,
+            reader: outlets.context.monitor.clone(),
+            is_prompt,
         });
         let inlet = queue.or_else(|| self.start_instances(step, &outlets));
         Place { outlets, inlet, is_held: self.switches.holds(plan, &step.name), is_leaving: false, is_finishing: false }

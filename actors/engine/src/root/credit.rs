@@ -10,6 +10,10 @@ use weirgate_core::session::AfterCommit;
 const MAX_TREES: usize = 64;
 const MAX_RECORDS: usize = 16_384;
 pub const MAX_BYTES: u64 = 4 << 20;
+/// Parsing may make a record many times larger. The limits allow for twice, and credit shrinks with what is beyond.
+const USUAL_GROWTH: u64 = 2;
+const FIRST_GROWTH: u32 = 4;
+const MAX_GROWTH: u64 = 16;
 
 /// What one tree took, and what is to happen when it is durable.
 #[derive(Default)]
@@ -24,17 +28,23 @@ pub struct Credit {
     loans: RefCell<VecDeque<Loan>>,
     /// Records and bytes.
     lent: Cell<(u64, u64)>,
+    growth: Cell<u32>,
     repaid: Notify,
 }
 
 impl Credit {
     pub fn new(max_bytes: u64) -> Self {
-        Self { max_bytes, loans: RefCell::default(), lent: Cell::default(), repaid: Notify::new() }
+        let growth = Cell::new(FIRST_GROWTH);
+        Self { max_bytes, loans: RefCell::default(), lent: Cell::default(), growth, repaid: Notify::new() }
+    }
+
+    pub fn growth(&self) -> u32 {
+        self.growth.get()
     }
 
     /// Any credit at all is enough for one more batch, so a large one is never starved.
     pub fn is_available(&self) -> bool {
-        let (records, bytes) = self.lent.get();
+        let (records, bytes) = (self.lent.get().0, self.lent.get().1 * u64::from(self.growth()));
         self.loans.borrow().len() < MAX_TREES && records < fitted(MAX_RECORDS) as u64 && bytes < self.max_bytes
     }
 
@@ -51,9 +61,13 @@ impl Credit {
         self.loans.borrow_mut().push_back(loan);
     }
 
-    /// The oldest trees are durable.
-    pub fn repay(&self, trees: usize) {
+    /// The oldest trees are durable. Their leaves took `leaf_bytes` of memory.
+    pub fn repay(&self, trees: usize, leaf_bytes: u64) {
         let loans: Vec<_> = self.loans.borrow_mut().drain(..trees).collect();
+        let usual = loans.iter().map(|loan| loan.bytes).sum::<u64>() * USUAL_GROWTH;
+        if let Some(growth) = leaf_bytes.checked_div(usual) {
+            self.growth.update(|before| (growth.clamp(1, MAX_GROWTH) as u32).max(before / 2));
+        }
         for loan in loans {
             self.lent.update(|(records, bytes)| (records - loan.records, bytes - loan.bytes));
             loan.after_commit.into_iter().for_each(|action| action());

@@ -63,13 +63,19 @@ impl Shared {
     }
 }
 
+/// A commit whose sender is not yet answered.
+struct Unanswered {
+    trees: usize,
+    bytes: u64,
+    is_safe: bool,
+}
+
 pub struct RootActor {
     shared: Rc<Shared>,
     trees: Trees<Parked>,
     /// The store has not yet given the last commit its place.
     is_committing: bool,
-    /// For each commit whose sender is not yet answered, how many trees it has and whether it is safe.
-    unanswered: VecDeque<(usize, bool)>,
+    unanswered: VecDeque<Unanswered>,
     answered: usize,
     pace: Pace,
     gathering: Option<SpawnHandle>,
@@ -106,16 +112,23 @@ impl RootActor {
         let is_deliverable = is_light && ready.is_deliverable() && self.account.is_none();
         let is_offered = is_deliverable && self.pace.chooses_delivery(ready.is_awaited, now);
         // What a queue's reader passes on has waited once already.
-        let is_wanted = ready.is_awaited || ready.can_wait() || ready.release.is_some() && !ready.appends.is_empty();
+        let is_wanted = ready.can_wait() || ready.release.is_some() && !ready.appends.is_empty();
+        let is_stranded = ready.needs_storage && !ready.has_waiting_reader;
         let may_gather = is_light && !is_offered && !is_wanted && !self.shared.is_hurried.get();
-        if let Some(wait) = self.pace.gathers_for(now).filter(|_| may_gather && self.shared.credit.is_available()) {
+        let wait = match ready.is_awaited {
+            _ if !may_gather || !self.shared.credit.is_available() => None,
+            true if is_stranded => self.pace.keeps_sender_waiting_for(now),
+            true => None,
+            false => self.pace.gathers_for(now),
+        };
+        if let Some(wait) = wait {
             self.gathering.get_or_insert_with(|| context.notify_later(Hurry, wait));
             return;
         }
         let Some((commit, trees)) = self.trees.take_ready() else { return };
         let has_gathered = self.gathering.take().is_some_and(|timer| context.cancel_future(timer));
         self.is_committing = true;
-        self.unanswered.push_back((trees, false));
+        self.unanswered.push_back(Unanswered { trees, bytes, is_safe: false });
         let number = self.answered + self.unanswered.len() - 1;
         if is_offered {
             self.offer(commit, number, context);
@@ -146,11 +159,11 @@ impl RootActor {
 
     /// Senders are answered in order, though two sinks may deliver out of it.
     fn answer(&mut self, number: usize) {
-        self.unanswered[number - self.answered].1 = true;
-        while let Some((trees, _)) = self.unanswered.pop_front_if(|(_, is_safe)| *is_safe) {
+        self.unanswered[number - self.answered].is_safe = true;
+        while let Some(Unanswered { trees, bytes, .. }) = self.unanswered.pop_front_if(|it| it.is_safe) {
             self.answered += 1;
             self.pace.note_answer(Instant::now());
-            self.shared.credit.repay(trees);
+            self.shared.credit.repay(trees, bytes);
             _ = failpoint::reach("root.after_ack");
         }
     }
@@ -197,6 +210,9 @@ impl Handler<Ack> for RootActor {
     type Result = ();
 
     fn handle(&mut self, ack: Ack, context: &mut Context<Self>) {
+        if ack.commit.is_awaited {
+            self.pace.note_arrival(Instant::now());
+        }
         self.trees.ack(ack.tree, ack.edges, ack.commit, ack.parked);
         self.advance(context);
     }
@@ -219,6 +235,10 @@ impl Handler<Hurry> for RootActor {
     type Result = ();
 
     fn handle(&mut self, _: Hurry, context: &mut Context<Self>) {
+        // A sender that has gone on sending may be kept waiting for longer.
+        if self.trees.ready().is_some_and(|ready| ready.is_awaited) {
+            self.gathering.take().inspect(|timer| _ = context.cancel_future(*timer));
+        }
         self.advance(context);
     }
 }
@@ -264,6 +284,10 @@ impl Root {
     /// Waits without limit: only outside work can time out.
     pub async fn credit(&self) {
         self.shared.credit.available().await;
+    }
+
+    pub fn growth(&self) -> u32 {
+        self.shared.credit.growth()
     }
 
     pub async fn all_committed(&self) {

@@ -15,7 +15,13 @@ const HARD_ON_THE_HEELS: Duration = Duration::from_millis(5);
 const FIRST_SUSPICION: Duration = Duration::from_millis(250);
 const SUSPICION_AFTER_FALSE_ALARM: Duration = Duration::from_secs(10);
 
+/// A sender that sends nothing more for this long may have filled its window, and is not tried again for a while.
+const SILENCE: Duration = Duration::from_millis(250);
+const REST_AFTER_SILENCE: Duration = Duration::from_secs(60);
+
 pub struct Pace {
+    last_arrival: Option<Instant>,
+    fell_silent_at: Option<Instant>,
     last_stored: Option<Instant>,
     spared: u32,
     refused_at: Option<Instant>,
@@ -27,8 +33,17 @@ pub struct Pace {
 
 impl Default for Pace {
     fn default() -> Self {
-        let (last_stored, refused_at, last_answer, hurried) = Default::default();
-        Self { last_stored, spared: 4, refused_at, last_answer, hurried, suspicion: FIRST_SUSPICION }
+        let (last_arrival, fell_silent_at, last_stored, refused_at, last_answer, hurried) = Default::default();
+        Self {
+            last_arrival,
+            fell_silent_at,
+            last_stored,
+            spared: 4,
+            refused_at,
+            last_answer,
+            hurried,
+            suspicion: FIRST_SUSPICION,
+        }
     }
 }
 
@@ -52,6 +67,22 @@ impl Pace {
     pub fn gathers_for(&self, now: Instant) -> Option<Duration> {
         let wait = (self.last_stored? + GATHERING).checked_duration_since(now)?;
         (self.spared == 0 && !wait.is_zero()).then_some(wait)
+    }
+
+    /// The same for a commit that its sender waits for, and no reader. It gathers only while more keeps coming.
+    pub fn keeps_sender_waiting_for(&mut self, now: Instant) -> Option<Duration> {
+        let is_resting = self.fell_silent_at.is_some_and(|silence| now - silence < REST_AFTER_SILENCE);
+        let wait = self.gathers_for(now).filter(|_| !is_resting)?;
+        let patience = (self.last_arrival? + SILENCE).saturating_duration_since(now);
+        if patience.is_zero() {
+            self.fell_silent_at = Some(now);
+            return None;
+        }
+        Some(wait.min(patience))
+    }
+
+    pub fn note_arrival(&mut self, now: Instant) {
+        self.last_arrival = Some(now);
     }
 
     pub fn note_stored(&mut self, bytes: u64, gathered_in_vain: bool, now: Instant) {
@@ -107,6 +138,33 @@ mod tests {
             !is_delivered
         });
         assert_eq!(stored.count(), 6);
+    }
+
+    /// Gives the records that a sender with this window gets rid of in a minute, and the commits that it takes.
+    fn minute_of_outage(window: u32, every: u32) -> (u32, u32) {
+        let (mut pace, start) = (Pace::default(), Instant::now());
+        let (mut sent, mut unanswered, mut commits) = (0, 0, 0);
+        for millisecond in 0..60_000 {
+            let now = start + MILLISECOND * millisecond;
+            if unanswered < window && sent * every <= millisecond {
+                (sent, unanswered) = (sent + 1, unanswered + 1);
+                pace.note_arrival(now);
+            }
+            if unanswered > 0 && pace.keeps_sender_waiting_for(now).is_none() {
+                pace.note_stored(100, false, now);
+                (unanswered, commits) = (0, commits + 1);
+            }
+        }
+        (sent, commits)
+    }
+
+    #[test]
+    fn in_an_outage_a_steady_sender_shares_its_commits_and_one_with_a_small_window_is_hardly_slowed() {
+        assert_eq!(minute_of_outage(100, 50), (1200, 63));
+        for window in [1, 10, 20] {
+            assert!(minute_of_outage(window, 1).0 > 59_500);
+            assert_eq!(minute_of_outage(window, 40).0, 1500);
+        }
     }
 
     #[test]

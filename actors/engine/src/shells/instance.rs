@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::Result;
 use weirgate_core::registry::{AnyTransform, OpenTransform};
 use weirgate_core::session::Effects;
-use weirgate_core::{Record, Session};
+use weirgate_core::{Progress, Record, Session};
 
 use super::{guarded, guarded_future};
 
-type Verb = fn(&mut (dyn AnyTransform + 'static), &mut Session) -> Result<()>;
+type Verb<'a> = &'a mut dyn FnMut(&mut (dyn AnyTransform + 'static), &mut Session) -> Result<()>;
 
 pub struct Instance {
     pub session: Session,
@@ -25,7 +25,7 @@ impl Instance {
 
     /// Every record gets an outcome: after a failure, the guilty ones are found by redoing the batch one at a time.
     pub fn process(&mut self, input: Vec<Record>) -> Effects {
-        let input = match self.attempt(input, AnyTransform::process) {
+        let input = match self.attempt(input, &mut AnyTransform::process) {
             Ok(effects) => return effects,
             Err((input, error)) => {
                 self.session.context().monitor.report(error);
@@ -34,7 +34,7 @@ impl Instance {
         };
         let mut all = self.session.commit().expect("a session that was rolled back has nothing open");
         for record in input {
-            let effects = self.attempt(vec![record], AnyTransform::process).unwrap_or_else(|(input, error)| {
+            let effects = self.attempt(vec![record], &mut AnyTransform::process).unwrap_or_else(|(input, error)| {
                 self.session.begin(input);
                 while let Some(guilty) = self.session.get() {
                     self.session.fail(guilty, &error);
@@ -67,11 +67,13 @@ impl Instance {
     }
 
     pub fn wake(&mut self) -> Result<Effects> {
-        self.attempt(Vec::new(), AnyTransform::wake).map_err(|(_, error)| error)
+        self.attempt(Vec::new(), &mut AnyTransform::wake).map_err(|(_, error)| error)
     }
 
-    pub fn flush(&mut self) -> Result<Effects> {
-        self.attempt(Vec::new(), AnyTransform::flush).map_err(|(_, error)| error)
+    pub fn flush(&mut self) -> Result<(Effects, Progress)> {
+        let mut progress = Progress::End;
+        let flushed = self.attempt(Vec::new(), &mut |it, session| it.flush(session).map(|said| progress = said));
+        Ok((flushed.map_err(|(_, error)| error)?, progress))
     }
 
     fn take(&mut self) -> Result<Box<dyn AnyTransform>> {

@@ -15,7 +15,7 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep_until};
 use weirgate_core::monitor::Activity;
 use weirgate_core::session::Effects;
-use weirgate_core::{Monitor, Record, Text};
+use weirgate_core::{Monitor, Progress, Record, Text};
 use weirgate_store::{Page, Release, Wait};
 
 use super::instance::Instance;
@@ -54,11 +54,10 @@ pub async fn run(harness: Harness, instance: Instance) {
     let (page, read_at) = (Page::default(), Instant::now());
     let mut shell = StatefulShell { harness: &harness, instance, monitor, page, read_at, wait, arrears: None };
     harness.unless_stopped(shell.run()).await;
-    if harness.place.borrow().is_leaving {
-        match shell.instance.flush() {
-            Ok(effects) => shell.emit(effects, 0),
-            Err(error) => shell.monitor.report(error),
-        }
+    let mut may_hold_more = harness.place.borrow().is_leaving;
+    while may_hold_more {
+        may_hold_more =
+            shell.flush().inspect_err(|error| shell.monitor.report(error)).is_ok_and(|it| it == Progress::More);
     }
     shell.settle_arrears();
     drop(shell);
@@ -126,12 +125,14 @@ impl StatefulShell<'_> {
         if !self.page.records.is_empty() {
             return Ok(());
         }
-        let effects = if has_ended { self.instance.flush() } else { self.instance.wake() }?;
-        // What a timer emits has no input to be measured by, so one such tree is open at a time.
-        self.emit(effects, 0);
+        let has_ended = match has_ended {
+            true => self.flush()? == Progress::End,
+            false => self.instance.wake().map(|effects| self.emit(effects, 0)).map(|()| false)?,
+        };
         if has_ended {
             self.settle_arrears();
         }
+        // What a timer or a flush emits has no input to be measured by, so one such tree is open at a time.
         self.harness.root.all_committed().await;
         if has_ended {
             (self.harness.on_end)();
@@ -139,6 +140,12 @@ impl StatefulShell<'_> {
             self.wait = Wait::ForRecords;
         }
         Ok(())
+    }
+
+    fn flush(&mut self) -> Result<Progress> {
+        let (effects, progress) = self.instance.flush()?;
+        self.emit(effects, 0);
+        Ok(progress)
     }
 
     /// Opens a tree for a session that took `count` records.

@@ -195,13 +195,13 @@ impl Transform for Tally {
         Ok(())
     }
 
-    fn flush(&mut self, session: &mut Session) -> Result<()> {
+    fn flush(&mut self, session: &mut Session) -> Result<Progress> {
         if session.state().get("flushed").is_none() {
             let total = session.create(format!("total#{}", self.1), Map::default());
             session.emit(total, Port::SUCCESS);
             session.set_state("flushed", "");
         }
-        Ok(())
+        Ok(Progress::End)
     }
 }
 

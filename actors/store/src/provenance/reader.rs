@@ -22,6 +22,8 @@ use crate::{Key, ask};
 /// A stretch starts small, for a quick first page, and doubles up to this many rows and ids.
 const STRETCH_ROWS: usize = 2048;
 const IDS_A_ROW: u64 = 128;
+/// An event in memory counts as this many ids. Each record that fails for a reason of its own has one.
+const IDS_AN_EVENT: u64 = 32;
 
 pub const ALL_ROWS: Range<u64> = 0..u64::MAX;
 
@@ -90,7 +92,8 @@ impl Events<'_> {
         {
             let mut row = self.reader.payload(body).and_then(|it| decode_events(&it).ok()).unwrap_or_default();
             row.events.retain(|event| self.walk.sieve.passes(event));
-            ids += row.events.iter().map(|event| event.ids.count() + event.parents.0.len() as u64).sum::<u64>();
+            let weight = |event: &Event| IDS_AN_EVENT + event.ids.count() + event.parents.0.len() as u64;
+            ids += row.events.iter().map(weight).sum::<u64>();
             stretch.push((offset, row));
         }
         self.stretch_rows = STRETCH_ROWS.min(self.stretch_rows * 2);

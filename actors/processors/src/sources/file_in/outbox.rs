@@ -134,7 +134,7 @@ impl Outbox {
     }
 
     pub fn is_full(&self) -> bool {
-        self.size.is_reached(self.records, self.bytes)
+        self.size.is_reached(self.records, self.bytes * self.monitor.growth())
     }
 
     /// True once the source has been closed.

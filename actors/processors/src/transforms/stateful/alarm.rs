@@ -9,7 +9,7 @@ use weirgate_core::{Expression, Map, Moment, Period, Port, Record, Settings, Val
 use super::check_period;
 use super::held::Held;
 use super::key::{Grouping, Key, max_keys};
-use super::keyed::{Rule, Turn, Worth};
+use super::rule::{Rule, Turn, Worth};
 
 /// Emits one record when an alarm is raised and one when it is cleared, and passes no reading on. Each has the key's
 /// fields, `alarm`, `state` (`raised` or `cleared`), `cause` (`condition` or `silence`), `time`, `since` and `reading`.

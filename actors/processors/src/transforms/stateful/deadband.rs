@@ -10,7 +10,7 @@ use weirgate_core::{Expression, Moment, Period, Port, Record, Settings, Value};
 use super::check_period;
 use super::held::{Body, Held};
 use super::key::{Grouping, Key, max_keys};
-use super::keyed::{Rule, Turn, Worth};
+use super::rule::{Rule, Turn, Worth};
 
 /// So that 20.6 after 20.1 is a change of 0.5, as it is on paper.
 const ROUNDING: f64 = 1e-9;

@@ -10,7 +10,7 @@ use weirgate_core::{Expression, Map, Moment, Period, Port, Record, Settings, Tex
 use super::check_period;
 use super::held::{Body, Common, HeldId};
 use super::key::{Grouping, Key, TOPIC, max_keys};
-use super::keyed::{Rule, Turn, Worth};
+use super::rule::{Rule, Turn, Worth};
 
 const MAX_NAMES: usize = 1000;
 

@@ -13,7 +13,7 @@ use weirgate_core::{ByteSize, Content, Moment, Period, Port, Record, Session, Se
 use super::check_period;
 use super::held::{Body, Common, HeldId};
 use super::key::{Grouping, Key, max_keys};
-use super::keyed::{Rule, Turn, Worth, decode, encode};
+use super::rule::{Name, Rule, Turn, Worth, decode, encode};
 
 const LARGEST_SIZE: ByteSize = ByteSize(8 << 20);
 /// What a part takes in memory beyond its text is bounded by this many, and not by `size`.
@@ -108,8 +108,8 @@ pub struct Bin {
     unstored: Vec<(HeldId, Body)>,
 }
 
-fn page_name(id: u128, page: u32) -> String {
-    format!("{id:x}/{page}")
+fn page_name(key: Name, page: u32) -> String {
+    format!("{}/{page}", key.text())
 }
 
 impl Joining {
@@ -194,7 +194,7 @@ impl Rule for MergeSettings {
 
     fn flush(bin: &mut Bin, turn: &mut Turn<Joining>) {
         let (bin, mut parts) = (std::mem::take(bin), Vec::new());
-        for name in (0..bin.pages).map(|page| page_name(turn.id, page)) {
+        for name in (0..bin.pages).map(|page| page_name(turn.name, page)) {
             match turn.session.state().get(&name).and_then(|page| decode::<Vec<_>>(page)) {
                 Some(page) => parts.extend(page),
                 None => turn.session.report("a page of gathered records cannot be read, and they are lost"),
@@ -216,9 +216,9 @@ impl Rule for MergeSettings {
         if bin.count == 0 { Worth::Nothing } else { Worth::Spare }
     }
 
-    fn store_pages(bin: &mut Bin, id: u128, session: &mut Session) {
+    fn store_pages(bin: &mut Bin, name: Name, session: &mut Session) {
         if !bin.unstored.is_empty() {
-            session.set_state(&page_name(id, bin.pages), encode(&std::mem::take(&mut bin.unstored)));
+            session.set_state(&page_name(name, bin.pages), encode(&std::mem::take(&mut bin.unstored)));
             bin.pages += 1;
         }
     }

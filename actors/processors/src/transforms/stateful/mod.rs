@@ -1,4 +1,4 @@
-//! Transforms that remember. All but `throttle` are a [rule](keyed::Rule) for one key, which [`Keyed`] runs for many.
+//! Transforms that remember. All but `throttle` are a [rule](rule::Rule) for one key, which [`Keyed`] runs for many.
 
 mod alarm;
 mod deadband;
@@ -7,6 +7,7 @@ mod key;
 mod keyed;
 mod latest;
 mod merge;
+mod rule;
 mod sample;
 #[cfg(test)]
 mod tests;

@@ -8,7 +8,7 @@ use weirgate_core::{Moment, Period, Port, Record, Settings};
 use super::check_period;
 use super::held::Held;
 use super::key::{Grouping, Key, max_keys};
-use super::keyed::{Rule, Turn, Worth};
+use super::rule::{Rule, Turn, Worth};
 
 const RULE: &str = "not in the sample";
 

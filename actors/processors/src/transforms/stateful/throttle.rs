@@ -11,7 +11,7 @@ use weirgate_core::settings::Objections;
 use weirgate_core::{ByteSize, Content, Moment, Period, Port, Record, Session, Settings, Transform, json};
 
 use super::check_period;
-use super::keyed::{decode, encode};
+use super::rule::{decode, encode};
 
 const STATE_KEY: &str = "next";
 /// At a high rate records leave in small batches this far apart, since each batch is a commit.

@@ -91,7 +91,7 @@ impl<T: Transform> Stage<T> {
                     self.bench.settings = testing::settings(yaml);
                     self.reopen(clock);
                 }
-                ("end", _) => self.session(Vec::new(), T::flush),
+                ("end", _) => self.session(Vec::new(), |it, session| it.flush(session).map(drop)),
                 (word, _) => {
                     let text = step.trim_start_matches("queued ");
                     let (topic, json) = text.split_once('>').map_or((None, text), |(topic, json)| (Some(topic), json));

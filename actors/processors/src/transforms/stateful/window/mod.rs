@@ -19,7 +19,7 @@ use self::aggregate::{Aggregate, Tally};
 use self::panes::{Grid, Panes, Zone};
 use super::check_period;
 use super::key::{Grouping, Key, max_keys};
-use super::keyed::{Rule, Turn, Worth};
+use super::rule::{Rule, Turn, Worth};
 
 const LATE: Port = Port::own(1);
 /// How many panes the settings may keep open for a key. As many again may hold readings that ran ahead.

@@ -9,7 +9,7 @@ use weirgate_core::{Map, Port, Record, Text, Timestamp, Value};
 
 use super::aggregate::{Function, Tally};
 use crate::transforms::stateful::held::{Common, Parents};
-use crate::transforms::stateful::keyed::Turn;
+use crate::transforms::stateful::rule::Turn;
 
 const HOUR: i64 = 3_600_000_000;
 /// A pane names only its first parents, so that it stays small however many it counts.
