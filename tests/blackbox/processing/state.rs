@@ -142,3 +142,20 @@ fn a_dry_run_shows_what_a_changed_window_would_emit() {
     let shown = agent.cli(&["flow", "try", "flow.yaml"]);
     assert!(shown.stdout.contains(r#""v":4"#) && shown.stdout.contains(r#""v":1"#), "{shown:?}");
 }
+
+#[test]
+fn thousands_of_keys_keep_their_sums_while_they_are_not_decoded_and_all_are_flushed() {
+    const KEYS: usize = 5000;
+    let mut agent = Agent::new(
+        "processors:
+           lines: {type: file_in, paths: [input], follow: false}
+           reading: {type: parse, from: lines, format: json}
+           hourly: {type: window, from: reading, size: 1h, time: ts, key: meter, fields: {total: sum(n)}}
+           short: {type: set, from: hourly, content: '{{ meter }} {{ total }}'}
+           out: {type: file_out, from: short, path: output}",
+    );
+    let reading = |n: usize| format!("{{\"ts\":1700000000,\"meter\":{},\"n\":{n}}}\n", n % KEYS);
+    agent.write("input", (0..3 * KEYS).map(reading).collect::<String>());
+    let expected = Vec::from_iter((0..KEYS).map(|meter| format!("{meter} {}", 3 * meter + 3 * KEYS)));
+    crate::support::assert_same(&agent.run_job().lines("output"), &expected);
+}

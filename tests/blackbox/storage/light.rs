@@ -68,6 +68,26 @@ fn a_trickle_that_is_delivered_or_filtered_out_is_not_written_message_by_message
 }
 
 #[test]
+fn in_an_outage_a_trickle_shares_its_commits_and_all_that_is_acknowledged_is_stored() {
+    // A busy machine may make the sender fall silent, which rightly ends the sharing.
+    wait_until("the messages share commits", || {
+        let Relay { mut agent, brokers: [_broker, far], mut sender, uplink } = Relay::start("{}");
+        drop((far, uplink));
+        wait_until("the uplink is down", || !agent.processor("out")["problem"].is_null());
+        let offer = |id| {
+            std::thread::sleep(Duration::from_millis(20));
+            sender.send(Packet::Publish(Publish { pkid: id, ..message("s", "reading") }));
+            fs::metadata(agent.path("data/queues.db-wal")).unwrap().len()
+        };
+        let mut sizes = Vec::from_iter((1..=60).map(offer));
+        (1..=60).for_each(|id| assert!(matches!(sender.next_but_pings(), Packet::PubAck(ack) if ack.pkid == id)));
+        assert_eq!(agent.kill().queued("out"), 60);
+        sizes.dedup();
+        sizes.len() < 15
+    });
+}
+
+#[test]
 fn a_message_that_is_acknowledged_while_the_destination_is_silent_has_been_stored_and_is_sent_once() {
     let mut relay = Relay::start("{}");
     relay.offer(1, "first");

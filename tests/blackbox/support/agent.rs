@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{text, wait_for, wait_until};
+use super::{text, wait_until, wait_while_it_moves};
 
 pub struct Agent {
     folder: TempDir,
@@ -109,7 +109,14 @@ impl Agent {
 
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
-        let status = wait_for("the agent exits", || self.child.as_mut().unwrap().try_wait().unwrap());
+        let io = format!("/proc/{}/io", self.pid());
+        let megabytes_written = || {
+            let text = fs::read_to_string(&io).ok()?;
+            Some(text.lines().find_map(|line| line.strip_prefix("wchar: "))?.parse::<u64>().ok()? >> 20)
+        };
+        let status = wait_while_it_moves("the agent exits", || {
+            self.child.as_mut().unwrap().try_wait().unwrap().ok_or_else(|| megabytes_written().unwrap_or_default())
+        });
         self.child = None;
         status
     }
@@ -176,7 +183,10 @@ impl Agent {
 
     #[track_caller]
     pub fn wait_until_queued(&self, queue: &str, records: usize) {
-        wait_until(&format!("{queue} holds {records}"), || self.queued(queue) == records as u64);
+        wait_while_it_moves(&format!("{queue} holds {records}"), || match self.queued(queue) {
+            queued if queued == records as u64 => Ok(()),
+            queued => Err(queued),
+        });
     }
 
     /// Each has `id`, `time`, `attributes` (with `error` and `failed_in`) and `content`.

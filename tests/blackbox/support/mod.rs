@@ -51,6 +51,20 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
 }
 
+/// For long work: patience starts anew whenever the figure that `probe` gives instead has moved.
+#[track_caller]
+pub fn wait_while_it_moves<T>(what: &str, mut probe: impl FnMut() -> Result<T, u64>) -> T {
+    let (began, mut last) = (Instant::now(), None);
+    loop {
+        assert!(began.elapsed() < 15 * PATIENCE, "it moves, and never gets to where {what}");
+        match wait_for(what, || Some(probe()).filter(|it| it.as_ref().err().is_none_or(|now| Some(*now) != last))) {
+            Ok(found) => return found,
+            Err(figure) => last = Some(figure),
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
 /// A loopback port that nothing listens on. It is below the range that outgoing connections take theirs from,
 /// so it stays free while a server is down.
 pub fn free_port() -> u16 {
