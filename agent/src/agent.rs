@@ -27,7 +27,7 @@ const STOP_DEADLINE: Duration = Duration::from_secs(10);
 pub struct Agent {
     pub commands: Rc<Commands>,
     pub engine: Engine,
-    flows: Rc<Flows>,
+    pub flows: Rc<Flows>,
     store: Store,
     _control: Option<control::Server>,
     _folder: Option<DataFolder>,
@@ -53,6 +53,8 @@ impl Agent {
         let engine = Engine::start(store.clone(), device, clock);
         let flows = Rc::new(Flows::new(config.clone(), registry, engine.clone(), flow_file)?);
         let commands = Rc::new(Commands::new(config, store.clone(), Some(flows.clone())));
+        #[cfg(feature = "workflows")]
+        crate::workflows::serve_triggers(&commands).await?;
         let control = folder.as_ref().and_then(|folder| {
             let server = control::Server::start(folder.path(), commands.clone());
             server.inspect_err(|error| tracing::warn!("`weirgate status` will not reach this agent: {error}")).ok()
@@ -62,6 +64,8 @@ impl Agent {
 
     /// Stops the flow and closes the store. Gives the status at the end.
     pub async fn stop(self) -> Result<Status> {
+        #[cfg(feature = "workflows")]
+        self.commands.runs.stop().await;
         let flow = self.engine.stop().await?;
         self.engine.on_flow_thread(weirgate_mqtt::close_links).await?;
         let status = self.commands.keep_last_status(flow).await?;
@@ -107,7 +111,10 @@ pub async fn run(
     footprint::release_code();
     flows.switch_to(flow).await.context("cannot start the flow")?;
     let attendance = Attendance::join(&commands, &flows, &agent.store).await?;
-    let is_in_fleet = attendance.is_some();
+    // A device stays in reach after a job, and workflows can always be started again.
+    let stays = attendance.is_some();
+    #[cfg(feature = "workflows")]
+    let stays = crate::workflows::take_up(&commands).await? || stays;
     drop(turn);
     agent.commands.warn_of_unread_queues().await?;
     let service = systemd::Service::ready(&agent.engine, &agent.store);
@@ -115,8 +122,7 @@ pub async fn run(
     let first = flows.running();
     let job = Job { engine: &agent.engine, store: &agent.store, plan: &first.plan };
     let ended = tokio::select! {
-        // A device stays in reach after a job.
-        summary = job.follow(&mut watch), if !is_in_fleet => Some(summary),
+        summary = job.follow(&mut watch), if !stays => Some(summary),
         () = reload_at_each(hangup, &commands) => None,
         _ = terminate.recv() => None,
         _ = interrupt.recv() => None,
@@ -132,7 +138,7 @@ pub async fn run(
         attendance.leave().await;
     }
     let summary = match ended {
-        None if !is_in_fleet && flows.running().plan.is_job() => job.stop().await?,
+        None if !stays && flows.running().plan.is_job() => job.stop().await?,
         ended => ended.transpose()?,
     };
     let status = agent.stop().await?;

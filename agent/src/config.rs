@@ -6,14 +6,13 @@ use std::sync::Arc;
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use weirgate_core::settings::{
-    self, Finding, Findings, IndexMap, Node, Objections, Resource, Scope, Shape, SourceFile, Unset,
-};
+use weirgate_core::settings::{self, Finding, Findings, IndexMap, Node, Objections, Scope, Shape, SourceFile, Unset};
 use weirgate_core::{Device, FilePath, Registry, Settings, Text, Value};
 use weirgate_engine::plan::{self, Plan, Surroundings};
 use weirgate_store::provenance::ProvenanceSettings;
 use weirgate_store::{Quota, StorageSettings};
 
+use crate::fleet::device::confine::Part;
 use crate::fleet::{Allow, FleetSettings};
 use crate::flows::Redactor;
 use crate::identity;
@@ -74,7 +73,8 @@ pub struct Config {
     pub data_dir: PathBuf,
     pub default_flow: PathBuf,
     pub redactor: Redactor,
-    connections: Option<Node>,
+    pub connections: Option<Node>,
+    quota: Quota,
 }
 
 impl Config {
@@ -98,7 +98,9 @@ impl Config {
         let data_dir = data_dir.or(settings.data_dir.as_deref()).unwrap_or(Path::new("weirgate-data")).to_owned();
         let beside = || path.and_then(Path::parent).unwrap_or(Path::new("")).join("flow.yaml");
         let default_flow = settings.flow.as_deref().map_or_else(beside, Path::to_owned);
-        let mut config = Self { settings, path: path.map(Into::into), data_dir, default_flow, redactor, connections };
+        let quota = Quota::new(&settings.storage, (!settings.storage.memory).then_some(&data_dir))?;
+        let mut config =
+            Self { settings, path: path.map(Into::into), data_dir, default_flow, redactor, connections, quota };
         // It comes last, since its topics and client id hold the device's id.
         if let Some(fleet) = fleet {
             let (device, mut findings) = (config.device(), Findings::default());
@@ -133,24 +135,40 @@ impl Config {
         registry: &Registry,
         may_read: &dyn Fn(&str) -> Result<(), Unset>,
     ) -> Result<(Plan, Findings)> {
-        let (device, quota) = (self.device(), Quota::new(&self.settings.storage, self.store_folder())?);
-        let variable = |name: &str| may_read(name).and_then(|()| variable(name, &self.redactor));
-        let surroundings =
-            Surroundings { registry, device, connections: self.connections.as_ref(), quota, variable: &variable };
-        let (plan, mut findings) = plan::load_parsed(flow, &surroundings);
-        plan.iter().for_each(|plan| self.check_client_ids(plan, &mut findings));
+        #[cfg(feature = "workflows")]
+        let (plan, findings) = crate::workflows::plan(flow, self, registry, may_read);
+        #[cfg(not(feature = "workflows"))]
+        let (plan, findings) =
+            self.load_plan(flow, registry, &|name| may_read(name).and_then(|()| self.variable(name)));
         match plan.filter(|_| findings.errors() == 0) {
             Some(plan) => Ok((plan, findings)),
             None => Err(findings.into()),
         }
     }
 
-    fn check_client_ids(&self, plan: &Plan, findings: &mut Findings) {
+    /// The plan is of no use if a finding is an error.
+    pub fn load_plan(
+        &self,
+        flow: Result<Node, Finding>,
+        registry: &Registry,
+        variable: &dyn Fn(&str) -> Result<String, Unset>,
+    ) -> (Option<Plan>, Findings) {
+        let (device, connections, quota) = (self.device(), self.connections.as_ref(), self.quota);
+        let (plan, mut findings) =
+            plan::load_parsed(flow, &Surroundings { registry, device, connections, quota, variable });
+        plan.iter().flat_map(|plan| &plan.steps).for_each(|step| self.check_client_id(&step.into(), &mut findings));
+        (plan, findings)
+    }
+
+    pub fn variable(&self, name: &str) -> Result<String, Unset> {
+        variable(name, &self.redactor)
+    }
+
+    pub fn check_client_id(&self, part: &Part, findings: &mut Findings) {
         let Some(fleet) = &self.settings.fleet else { return };
         for own in Scope::new(&self.device()).enter(|| fleet.connection.resources()).0 {
-            let evicts = |it: &Resource| it.name == own.name && it.terms != own.terms;
-            for step in plan.steps.iter().filter(|step| step.description.resources.iter().any(evicts)) {
-                let mistake = Finding::error(&step.name_span, format!("the management link uses {} too", own.name));
+            if part.resources.iter().any(|it| it.name == own.name && it.terms != own.terms) {
+                let mistake = Finding::error(part.name_span, format!("the management link uses {} too", own.name));
                 findings.push(mistake.help("set another `client_id`, or share a connection of agent.yaml by name"));
             }
         }

@@ -19,6 +19,8 @@ mod reference;
 mod systemd;
 #[cfg(feature = "web")]
 mod web;
+#[cfg(feature = "workflows")]
+mod workflows;
 
 pub use cli::{command_line, main};
 pub use weirgate_core as core;
@@ -34,5 +36,7 @@ pub fn registry() -> core::Registry {
     weirgate_http::register(&mut registry);
     #[cfg(feature = "sql")]
     weirgate_sql::register(&mut registry);
+    #[cfg(feature = "workflows")]
+    workflows::register(&mut registry);
     registry
 }

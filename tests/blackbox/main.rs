@@ -30,3 +30,5 @@ mod values;
 mod views;
 #[cfg(feature = "web")]
 mod web;
+#[cfg(all(feature = "workflows", feature = "field"))]
+mod workflows;

@@ -17,4 +17,4 @@ pub use controller::{Engine, FlowStatus, ProcessorStatus, RETRY_SUFFIX};
 pub use plan::Plan;
 pub use probe::{Caught, Tap};
 pub use rehearsal::{Reached, Rehearsal};
-pub use run::{RunStatus, restart};
+pub use run::{RunStatus, give_up, open_run, restart, totals_of};

@@ -79,6 +79,11 @@ impl Client {
 
     /// Reads an answer's body out of the way.
     pub async fn skip(&mut self, response: Response<Incoming>) -> Vec<u8> {
+        self.read_start(response).await.unwrap_or_else(|part| part)
+    }
+
+    /// Reads a body, or enough of it to show that it is large. The error is what came before it broke off.
+    pub async fn read_start(&mut self, response: Response<Incoming>) -> Result<Vec<u8>, Vec<u8>> {
         let (mut body, mut bytes) = (response.into_body(), Vec::new());
         let read = async {
             while let Some(frame) = body.frame().await {
@@ -87,10 +92,11 @@ impl Client {
             }
             Some(())
         };
-        if timeout(self.settings.timeout.0, read).await != Ok(Some(())) {
+        let is_whole = timeout(self.settings.timeout.0, read).await == Ok(Some(()));
+        if !is_whole {
             self.link = None;
         }
-        bytes
+        if is_whole || bytes.len() > MAX_SKIPPED_BYTES { Ok(bytes) } else { Err(bytes) }
     }
 
     pub async fn rejection(&mut self, response: Response<Incoming>) -> Rejection {

@@ -1,5 +1,6 @@
 //! HTTP/1.1 in both directions, on hyper's single connections. Both ends speak NiFi's FlowFile v3.
 
+pub mod call;
 mod client;
 mod connection;
 mod flowfile;

@@ -8,6 +8,8 @@ mod sinks;
 mod sources;
 mod transforms;
 
+pub use sinks::PathTemplate;
+
 pub fn register(registry: &mut weirgate_core::Registry) {
     sources::register(registry);
     transforms::register(registry);

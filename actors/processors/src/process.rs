@@ -13,6 +13,7 @@ use rustix::process::{
 };
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe::{Receiver, Sender};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 use tracing::Instrument;
 
@@ -30,7 +31,13 @@ impl Process {
     /// Gives its standard input and output too. Its standard error goes to the log.
     pub fn start(program: &Path, arguments: &[String]) -> io::Result<(Self, Sender, Receiver)> {
         let mut command = Command::new(program);
-        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        command.args(arguments);
+        Self::spawn(command, |line| tracing::warn!("{line}"))
+    }
+
+    /// Like [`Self::start`], with each line of its standard error shown to `tell`.
+    pub fn spawn(mut command: Command, tell: impl Fn(&str) + 'static) -> io::Result<(Self, Sender, Receiver)> {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         command.env_remove("NOTIFY_SOCKET");
         // SAFETY: it makes one system call, and allocates nothing.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
@@ -39,8 +46,26 @@ impl Process {
         let input = Sender::from_owned_fd(child.stdin.take().expect(piped).into())?;
         let output = Receiver::from_owned_fd(child.stdout.take().expect(piped).into())?;
         let (errors, last_log) = (Receiver::from_owned_fd(child.stderr.take().expect(piped).into())?, Rc::default());
-        let logger = tokio::task::spawn_local(log(errors, Rc::clone(&last_log)).in_current_span());
+        let logger = tokio::task::spawn_local(log(errors, Rc::clone(&last_log), tell).in_current_span());
         Ok((Self { child: Some(child), last_log, logger }, input, output))
+    }
+
+    pub fn group(&self) -> Pid {
+        Pid::from_child(self.child.as_ref().expect("only dropping takes it"))
+    }
+
+    /// Waits until the program itself has ended.
+    pub async fn exit(&self) -> io::Result<()> {
+        let mut endings = signal(SignalKind::child())?;
+        while self.child.as_ref().and_then(exit_of).is_none() {
+            endings.recv().await;
+        }
+        Ok(())
+    }
+
+    /// `None` unless it has exited.
+    pub fn status(&self) -> Option<i32> {
+        exit_of(self.child.as_ref()?)?.exit_status()
     }
 
     /// How it ended, once its output has. The flag is true for status 0.
@@ -76,15 +101,25 @@ fn exit_of(child: &Child) -> Option<WaitIdStatus> {
     waitid(WaitId::Pid(Pid::from_child(child)), options).ok()?
 }
 
-async fn log(errors: Receiver, last: Rc<RefCell<String>>) {
-    let (mut errors, mut line) = (BufReader::new(errors), Vec::new());
-    while (&mut errors).take(MAX_LOG_LINE).read_until(b'\n', &mut line).await.is_ok_and(|length| length > 0) {
+/// A long line comes in pieces. Each keeps its line break, if it has one.
+pub async fn each_line(pipe: Receiver, mut take: impl FnMut(&[u8])) {
+    let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
+    while (&mut pipe).take(MAX_LOG_LINE).read_until(b'\n', &mut line).await.is_ok_and(|length| length > 0) {
+        take(&line);
+        line.clear();
+        // Reads from the buffer would never let go of the thread.
+        tokio::task::coop::consume_budget().await;
+    }
+}
+
+async fn log(errors: Receiver, last: Rc<RefCell<String>>, tell: impl Fn(&str)) {
+    each_line(errors, |line| {
         if !line.trim_ascii().is_empty() {
             last.replace(String::from_utf8_lossy(line.trim_ascii()).into_owned());
-            tracing::warn!("{}", last.borrow());
+            tell(&last.borrow());
         }
-        line.clear();
-    }
+    })
+    .await;
 }
 
 impl Drop for Process {

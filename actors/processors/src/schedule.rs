@@ -13,9 +13,9 @@ use weirgate_core::{Clock, Period, Session, Timestamp, clock};
 /// Holds the second of the last slot, and only for a schedule with fixed times of day.
 const STATE_KEY: &str = "slot";
 /// A schedule looks at the wall clock this often, since that may be stepped during a wait.
-const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+pub const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 /// A clock set back by less than this does not repeat a time of day. More is taken as a correction.
-const SMALL_STEP: Duration = Duration::from_secs(3 * 3600);
+pub const SMALL_STEP: Duration = Duration::from_secs(3 * 3600);
 
 /// A source's settings `every`, `cron` and `time_zone`, in that order.
 pub struct When<'a>(pub Option<Period>, pub &'a Option<String>, pub &'a Option<String>);
@@ -56,11 +56,11 @@ impl When<'_> {
         Ok(Ticker { schedule: self.schedule(self.zone()?)?, every: self.0, timer: None })
     }
 
-    pub(crate) fn zone(&self) -> Result<TimeZone> {
+    pub fn zone(&self) -> Result<TimeZone> {
         Ok(self.2.as_deref().map_or(Ok(TimeZone::UTC), TimeZone::get)?)
     }
 
-    pub(crate) fn schedule(&self, zone: TimeZone) -> Result<Option<Schedule>> {
+    pub fn schedule(&self, zone: TimeZone) -> Result<Option<Schedule>> {
         let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).build();
         Ok(self.1.as_ref().map(|cron| parser.parse(cron)).transpose()?.map(|cron| Schedule { cron, zone }))
     }
@@ -92,7 +92,7 @@ impl Ticker {
     }
 }
 
-pub(crate) struct Schedule {
+pub struct Schedule {
     cron: Cron,
     zone: TimeZone,
 }

@@ -39,11 +39,16 @@ pub fn report(loaded: Result<Flow>, json: bool, out: &mut impl Write) -> Result<
         print_json(out, &serde_json::json!({ "valid": loaded.is_ok(), "findings": findings }))?;
         out.flush()?;
     }
-    let Flow { plan, warnings, .. } = loaded?;
+    let flow = loaded?;
+    let Flow { plan, warnings, .. } = &flow;
     if !json {
-        logging::tell(&warnings);
+        logging::tell(warnings);
         let kind = if plan.is_job() { "a job that ends by itself" } else { "a flow that runs until stopped" };
-        let warned = if warnings.all().is_empty() { String::new() } else { format!("; {}", tally(&warnings)) };
+        let warned = if warnings.all().is_empty() { String::new() } else { format!("; {}", tally(warnings)) };
+        #[cfg(feature = "workflows")]
+        if let count @ 1.. = crate::workflows::names_in(&flow.file).len() {
+            return Ok(writeln!(out, "valid: a flow with {}{warned}", counted(count as u64, "workflow"))?);
+        }
         writeln!(out, "valid: {kind}, with {}{warned}", counted(plan.steps.len() as u64, "processor"))?;
     }
     Ok(())

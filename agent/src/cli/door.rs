@@ -23,6 +23,9 @@ pub enum Door {
     Running(Client),
     /// With the user who called, since the process takes on the folder's owner.
     Stopped(Box<Commands>, String, Store, DataFolder),
+    /// An agent in this process, and the user who called.
+    #[cfg(feature = "workflows")]
+    Here(std::rc::Rc<Commands>, String),
     /// The device with this id, through its fleet's broker.
     Remote(Box<Remote>, String),
 }
@@ -41,6 +44,8 @@ impl Door {
         let answer = match self {
             Self::Running(client) => client.call(&command).await?,
             Self::Stopped(commands, who, ..) => commands.execute(who, command).await?,
+            #[cfg(feature = "workflows")]
+            Self::Here(commands, who) => commands.execute(who, command).await?,
             Self::Remote(remote, device) => remote.call(device, &command).await?,
         };
         weirgate_core::json::read(answer.get()).context("cannot read the agent's answer; is it another version?")

@@ -4,6 +4,10 @@ mod audit;
 mod check;
 mod door;
 mod fleet;
+#[cfg(feature = "workflows")]
+mod job;
+#[cfg(feature = "workflows")]
+mod job_views;
 #[cfg(feature = "field")]
 mod modbus;
 mod operate;
@@ -102,6 +106,10 @@ enum Action {
     #[cfg(feature = "field")]
     #[command(subcommand)]
     Modbus(modbus::Action),
+    /// Kill this process group once standard input closes
+    #[cfg(feature = "workflows")]
+    #[command(hide = true)]
+    Guard,
     /// Describe the settings of every processor type, or of one
     Reference {
         #[arg(value_name = "TYPE")]
@@ -180,9 +188,18 @@ impl Cli {
             #[cfg(feature = "demo")]
             Action::Demo { stay } => crate::demo::run(stay).await?,
             Action::Operate(action) => {
-                let config = Config::load_for_commands(self.config.as_deref(), self.data_dir.as_deref());
-                Door::with(&config.map_err(wrong_call)?, async |door| action.run(door, self.json, out).await).await?
+                let own =
+                    Config::load_for_commands(self.config.as_deref(), self.data_dir.as_deref()).map_err(wrong_call)?;
+                match action {
+                    #[cfg(feature = "workflows")]
+                    operate::Action::Job(job) if job.lacks_agent(&own.data_dir).await => {
+                        job.run_alone(config()?, registry, self.json, out).await?
+                    }
+                    action => Door::with(&own, async |door| action.run(door, self.json, out).await).await?,
+                }
             }
+            #[cfg(feature = "workflows")]
+            Action::Guard => crate::workflows::guard_process_group()?,
             Action::Fleet(fleet) => fleet.run(self.json, out).await?,
             #[cfg(feature = "field")]
             Action::Modbus(action) => action.run(self.json, out).await?,

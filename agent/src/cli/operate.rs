@@ -28,6 +28,10 @@ pub enum Action {
     #[command(subcommand)]
     #[cfg(feature = "provenance")]
     Provenance(super::provenance::Action),
+    /// Run workflows, and look at their runs
+    #[command(subcommand)]
+    #[cfg(feature = "workflows")]
+    Job(super::job::Action),
     /// Read the flow file again, and change only what differs; SIGHUP does the same
     Reload {
         /// Go back to the device's own flow file, even if a pushed flow is running
@@ -79,6 +83,8 @@ impl Action {
             Self::Queue(action) => action.run(door, json, out).await,
             #[cfg(feature = "provenance")]
             Self::Provenance(action) => action.run(door, json, out).await,
+            #[cfg(feature = "workflows")]
+            Self::Job(action) => action.run(door, json, out).await,
             Self::Reload { local } => apply(door, Command::Reload { local }, json, out).await,
             Self::Flow(FlowAction::Apply { flow }) => {
                 apply(door, Command::FlowApply { text: read(flow)?, confined: false }, json, out).await

@@ -29,8 +29,10 @@ pub struct Change {
     pub outcome: String,
 }
 
+pub const LOCAL_USER: &str = "local user ";
+
 pub fn local_user(uid: u32) -> String {
-    format!("local user {uid}")
+    format!("{LOCAL_USER}{uid}")
 }
 
 /// Commands and answers are kept as JSON, and errors and pushes as sentences.

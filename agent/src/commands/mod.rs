@@ -2,6 +2,8 @@
 
 mod audit;
 mod flow;
+#[cfg(feature = "workflows")]
+mod job;
 #[cfg(feature = "provenance")]
 mod provenance;
 mod queue;
@@ -25,6 +27,8 @@ use weirgate_store::Store;
 use self::audit::Audit;
 pub use self::audit::{Change, in_words, local_user};
 pub use self::flow::{Applied, Checked, FlowText};
+#[cfg(feature = "workflows")]
+pub use self::job::{JobAction, JobLog, Jobs, Submission};
 #[cfg(feature = "provenance")]
 pub use self::provenance::{Filter, Found, Lineage, Relative, Replayed, Shown};
 pub use self::queue::{Moved, QueuedRecord, Records, Selection};
@@ -122,6 +126,42 @@ pub enum Command {
         to: Option<Text>,
         dry_run: bool,
     },
+    /// Answers with the new run's summary, or for a dry run with its preview.
+    #[cfg(feature = "workflows")]
+    JobSubmit {
+        #[serde(flatten)]
+        submission: Submission,
+        /// Where the text is from, so that its relative paths start there. It counts only for a user on the device.
+        path: Option<PathBuf>,
+        #[serde(default)]
+        dry_run: bool,
+    },
+    /// Answers with the run's summary.
+    #[cfg(feature = "workflows")]
+    JobChange {
+        id: u64,
+        action: JobAction,
+        /// For a rerun, steps to run again though they succeeded.
+        #[serde(default)]
+        from: Vec<Text>,
+    },
+    /// Answers with [`Jobs`].
+    #[cfg(feature = "workflows")]
+    JobList {
+        workflow: Option<Text>,
+        limit: usize,
+    },
+    /// Answers with the run.
+    #[cfg(feature = "workflows")]
+    JobShow {
+        id: u64,
+    },
+    /// Answers with [`JobLog`]. While the run goes on, it waits up to a second for lines past the number `after`.
+    #[cfg(feature = "workflows")]
+    JobLogs {
+        id: u64,
+        after: u64,
+    },
     /// Answers with the latest of [`Change`], newest first.
     Audit {
         limit: usize,
@@ -141,14 +181,18 @@ impl Command {
             Self::ProvenanceSearch { .. } | Self::ProvenanceLineage { .. } | Self::ProvenanceShow { .. } => false,
             #[cfg(feature = "provenance")]
             Self::ProvenanceReplay { dry_run, .. } => !dry_run,
+            #[cfg(feature = "workflows")]
+            Self::JobList { .. } | Self::JobShow { .. } | Self::JobLogs { .. } => false,
+            #[cfg(feature = "workflows")]
+            Self::JobSubmit { dry_run, .. } => !dry_run,
             _ => true,
         }
     }
 
-    /// For the log. A flow's text is left out, as it may hold a password.
+    /// For the log. A flow's text and a run's parameters are left out, as they may hold a password.
     pub fn summary(&self) -> String {
         let mut summary = serde_json::to_value(self).unwrap_or_default();
-        summary.as_object_mut().and_then(|keys| keys.shift_remove("text"));
+        summary.as_object_mut().into_iter().for_each(|keys| keys.retain(|key, _| key != "text" && key != "params"));
         summary.to_string()
     }
 }
@@ -213,6 +257,8 @@ impl Answer {
 
 pub struct Commands {
     pub audit: Audit,
+    #[cfg(feature = "workflows")]
+    pub runs: Rc<crate::workflows::Runner>,
     store: Store,
     /// `None` when the commands work on a stopped agent's data folder.
     engine: Option<Engine>,
@@ -232,6 +278,8 @@ impl Commands {
         let (id, store_folder) = (config.device().id.clone(), config.store_folder().map(Into::into));
         Self {
             audit: Audit::new(config.store_folder()),
+            #[cfg(feature = "workflows")]
+            runs: crate::workflows::Runner::new(store.clone(), flows.clone()),
             store,
             engine,
             flows,
@@ -253,7 +301,7 @@ impl Commands {
     pub async fn execute(&self, who: &str, command: Command) -> Result<Box<RawValue>> {
         let _turn = if command.changes_something() { Some(self.turn().await) } else { None };
         let began = Instant::now();
-        let answer = self.answer(&command).await;
+        let answer = self.answer(who, &command).await;
         if command.changes_something() {
             let outcome = answer.as_ref().map_or_else(|error| format!("{error:#}"), ToString::to_string);
             self.audit.record(who, &command.summary(), if answer.is_ok() { Ok(&outcome) } else { Err(&outcome) });
@@ -266,7 +314,8 @@ impl Commands {
         answer
     }
 
-    async fn answer(&self, command: &Command) -> Result<Box<RawValue>> {
+    #[cfg_attr(not(feature = "workflows"), expect(unused_variables))]
+    async fn answer(&self, who: &str, command: &Command) -> Result<Box<RawValue>> {
         Ok(match command {
             Command::Status => to_raw_value(&self.status().await?)?,
             Command::QueueRead { selection, from, limit } => to_raw_value(&self.read(selection, *from, *limit).await?)?,
@@ -292,6 +341,24 @@ impl Commands {
             Command::ProvenanceReplay { filter, to, dry_run } => {
                 to_raw_value(&self.replay(filter, to.as_deref(), *dry_run).await?)?
             }
+            #[cfg(feature = "workflows")]
+            Command::JobSubmit { submission, path, dry_run: false } => {
+                to_raw_value(&self.submit(who, submission, path.clone()).await?)?
+            }
+            #[cfg(feature = "workflows")]
+            Command::JobSubmit { submission, path, .. } => {
+                to_raw_value(&self.preview(who, submission, path.clone())?)?
+            }
+            #[cfg(feature = "workflows")]
+            Command::JobChange { id, action, from } => {
+                to_raw_value(&self.change_run(who, *id, *action, from.clone()).await?)?
+            }
+            #[cfg(feature = "workflows")]
+            Command::JobList { workflow, limit } => to_raw_value(&self.jobs(workflow.as_deref(), *limit).await?)?,
+            #[cfg(feature = "workflows")]
+            Command::JobShow { id } => to_raw_value(&self.runs.read(*id, u64::MAX).await?.0)?,
+            #[cfg(feature = "workflows")]
+            Command::JobLogs { id, after } => to_raw_value(&self.job_log(*id, *after).await?)?,
             Command::FlowGraph => to_raw_value(&Graph::of(&self.flows()?.running().plan))?,
             Command::Audit { limit } => to_raw_value(&self.audit.latest(*limit))?,
             Command::LogLevel { level } => {

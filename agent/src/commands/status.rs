@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use weirgate_core::{Text, Timestamp, json};
 use weirgate_engine::{FlowStatus, RETRY_SUFFIX};
 use weirgate_mqtt::Traffic;
-use weirgate_store::{QueueReport, Report, write_atomically};
+use weirgate_store::{MAIN_FLOW, QueueReport, Report, write_atomically};
 
 use super::Commands;
 use crate::fleet::protocol::Standing;
@@ -123,7 +123,11 @@ impl Commands {
         for (key, report) in std::mem::take(&mut storage.queues) {
             let is_own =
                 report.max_bytes.is_some() || (!is_running && (is_in_flow(&key.name) || key.is_dead_letters()));
-            let unread = is_running && !is_own && !key.name.strip_suffix(RETRY_SUFFIX).is_some_and(is_in_flow);
+            // The queues of a workflow's step wait for its next run.
+            let unread = is_running
+                && !is_own
+                && key.flow == MAIN_FLOW
+                && !key.name.strip_suffix(RETRY_SUFFIX).is_some_and(is_in_flow);
             if is_own || report.records > 0 {
                 queues.push(QueueStatus { name: key.to_string(), report, unread });
             }

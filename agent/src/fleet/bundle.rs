@@ -1,7 +1,7 @@
 //! A flow and the files that travel with it. The same bytes are sent, and kept on the device.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -36,7 +36,8 @@ impl Bundle {
             findings
         })?;
         let (path, mut named) = (&file.path, Vec::new());
-        ensure!(flow.get("processors").is_some(), "{} is no flow: it has no `processors`", path.display());
+        let is_flow = flow.get("processors").or(flow.get("workflows")).is_some();
+        ensure!(is_flow, "{} is no flow: it has no `processors`", path.display());
         if let Some(key) = first_written_secret(file) {
             bail!("`{key}` is written out in the flow; write \"${{NAME}}\", and set NAME on each device");
         }
@@ -103,9 +104,18 @@ fn is_below(path: &str) -> bool {
     Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
+/// Makes a flow name its carried files where they are kept.
+pub fn place_carried_files(flow: &mut Node, carried: &[(String, PathBuf)]) {
+    visit_carried_paths(flow, &mut |path| {
+        if let Some((_, place)) = carried.iter().find(|(written, _)| written == path) {
+            *path = place.to_string_lossy().into();
+        }
+    });
+}
+
 /// Visits the paths whose files can travel: authorities, tables, modules, and input that is read once. The rest is the
 /// device's own, such as its certificate, its logs and its output.
-pub fn visit_carried_paths(flow: &mut Node, visit: &mut dyn FnMut(&mut String)) {
+fn visit_carried_paths(flow: &mut Node, visit: &mut dyn FnMut(&mut String)) {
     fn texts(node: Option<&mut Node>, visit: &mut dyn FnMut(&mut String)) {
         match node.map(|node| &mut node.shape) {
             Some(Shape::Scalar { text, .. }) => visit(text),

@@ -12,7 +12,7 @@ mod selector;
 mod settings;
 mod signed;
 
-pub use self::bundle::Bundle;
+pub use self::bundle::{Bundle, place_carried_files};
 pub use self::keys::{PublicKey, SigningKey};
 pub use self::selector::Selector;
 pub use self::settings::{Allow, FleetSettings};

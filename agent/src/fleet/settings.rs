@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use weirgate_core::settings::{self, Finding, Findings, Node, Objections, Scope, Shape, SourceFile, suggest};
+use weirgate_core::settings::{self, Finding, Findings, Node, Objections, Scope, Shape, SourceFile, Unset, suggest};
 use weirgate_core::{Device, FilePath, Period, Settings};
 use weirgate_mqtt::Connection;
 
@@ -45,6 +45,17 @@ pub struct Allow {
     pub programs: Vec<FilePath>,
     /// Environment variables to read as `${NAME}`.
     pub env: Vec<String>,
+}
+
+impl Allow {
+    pub fn may_read(&self, variable: &str) -> Result<(), Unset> {
+        match self.env.iter().any(|allowed| allowed == variable) {
+            true => Ok(()),
+            false => {
+                Err(Unset::Refused("a flow from afar reads only the variables under `allow.env` in agent.yaml".into()))
+            }
+        }
+    }
 }
 
 impl Settings for FleetSettings {

@@ -6,7 +6,7 @@ use weirgate_core::settings::{Finding, Findings, Node, Shape, SourceFile, Unset}
 
 use super::secrets::HIDDEN;
 use super::{Flow, Flows, Origin, restore_secrets};
-use crate::fleet::device::confine;
+use crate::fleet::device::confine::Confinement;
 
 const ADDRESS_KEYS: [&str; 4] = ["type", "url", "connection", "listen"];
 
@@ -17,6 +17,8 @@ impl Flows {
         let file = restore_secrets(edited, &SourceFile::new(&self.path, &running.file.text))?;
         let (mut findings, as_sent) = (Findings::default(), SourceFile::new(&self.path, edited));
         if let (Ok(new), Ok(sent), Ok(old)) = (Node::parse(&file), Node::parse(&as_sent), Node::parse(&running.file)) {
+            #[cfg(feature = "workflows")]
+            let new = self.check_workflows(&sent, new, &old, &mut findings)?;
             self.check_secrets(&sent, &new, &old, &mut findings);
         } else {
             Node::parse(&file).into_iter().for_each(|new| self.check_variables(new, &mut findings));
@@ -27,8 +29,33 @@ impl Flows {
         let (plan, mut warnings) = self.config.plan(&file, &self.registry)?;
         let mut changed = plan.clone();
         changed.steps.retain(|step| !running.plan.step(&step.name).is_some_and(|before| before.same_as(step)));
-        confine::check(&changed, &file, &|_| false, &self.config, &self.path, &mut warnings);
-        Flow { file, plan, warnings, origin: Origin::Local, pushed_as: 0 }.with_files_tried(&self.config)
+        Confinement { file: &file, carried: &[], config: &self.config, own_flow: &self.path }
+            .check_plan(&changed, &mut warnings);
+        Flow { file, plan, warnings, origin: Origin::Local, pushed_as: 0, carried: Vec::new() }
+            .with_files_tried(&self.config)
+    }
+
+    /// Workflows that are changed, or whose connections are, are held to `allow` as a whole. Gives the flow without
+    /// those that need no more checks.
+    #[cfg(feature = "workflows")]
+    fn check_workflows(&self, sent: &Node, mut new: Node, old: &Node, findings: &mut Findings) -> Result<Node> {
+        use crate::workflows::{Definition, SECTION};
+        let is_kept = |key| are_same(new.get(key), old.get(key));
+        let Some(workflows) = new.get(SECTION).filter(|_| !(is_kept(SECTION) && is_kept("connections"))) else {
+            new.take(|key| key == SECTION);
+            return Ok(new);
+        };
+        if let Some(hidden) = sent.get(SECTION).and_then(|sent| stray_secret(sent, workflows, None)) {
+            let mistake = Finding::error(&hidden.span, "a hidden secret does not go along into changed workflows");
+            findings.push(mistake.help("write its value"));
+        }
+        let definition = Definition::submitted(self.path.clone(), workflows.span.file.text.clone(), true);
+        // Once it is the device's own file, nothing would hold what a run fills in to `allow`.
+        for span in definition.load(&self.config, &self.registry, &self.path)?.open_settings() {
+            let mistake = Finding::error(&span, "over HTTP, a flow that takes values from its run cannot be saved");
+            findings.push(mistake.help("change the file on the device, push it, or submit it as a job"));
+        }
+        Ok(new)
     }
 
     /// A processor or connection that is changed reads only the variables under `allow.env`, and takes no hidden

@@ -25,6 +25,8 @@ pub use self::destinations::Destinations;
 pub use self::difference::Difference;
 pub use self::dry_run::DryRun;
 pub use self::graph::Graph;
+#[cfg(feature = "workflows")]
+pub use self::secrets::{HIDDEN, SHORTEST_SECRET, is_secret_name};
 pub use self::secrets::{Redactor, first_written_secret, hide_secrets, restore_secrets, without_named_secrets};
 use crate::config::Config;
 use crate::fleet::device::Membership;
@@ -39,6 +41,8 @@ pub struct Flow {
     pub origin: Origin,
     /// The version of the push that brought it, or 0. After a rollback, its plan has a later one.
     pub pushed_as: u64,
+    /// The files that came with its push: each as it is written, and where it is kept.
+    pub carried: Vec<(String, PathBuf)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -56,7 +60,7 @@ impl Flow {
     /// Mistakes come back as [`Findings`].
     pub fn local(file: Arc<SourceFile>, config: &Config, registry: &Registry) -> Result<Self> {
         let (plan, warnings) = config.plan(&file, registry)?;
-        Self { file, plan, warnings, origin: Origin::Local, pushed_as: 0 }.with_files_tried(config)
+        Self { file, plan, warnings, origin: Origin::Local, pushed_as: 0, carried: Vec::new() }.with_files_tried(config)
     }
 
     /// Finds what is wrong with its tables and modules. A mistake may quote them, so a flow that has been refused
@@ -70,7 +74,7 @@ impl Flow {
 
     pub fn none() -> Self {
         let (file, plan) = (SourceFile::new("", ""), Plan::empty());
-        Self { file, plan, warnings: Findings::default(), origin: Origin::None, pushed_as: 0 }
+        Self { file, plan, warnings: Findings::default(), origin: Origin::None, pushed_as: 0, carried: Vec::new() }
     }
 }
 
@@ -95,6 +99,12 @@ impl Remark {
             Self { severity, file, line, column, message, help }
         };
         findings.all().iter().map(remark).collect()
+    }
+
+    /// In one line.
+    pub fn errors(findings: &Findings, redactor: &Redactor) -> String {
+        let remarks = Self::all(findings, redactor);
+        remarks.iter().filter(|it| it.severity == "error").map(ToString::to_string).collect::<Vec<_>>().join(" | ")
     }
 }
 
@@ -142,9 +152,7 @@ impl Flows {
     /// Why a flow could not be loaded, in one line that holds no secret.
     pub fn explain(&self, error: &anyhow::Error) -> String {
         let Some(findings) = error.downcast_ref() else { return self.config.redactor.apply(&format!("{error:#}")) };
-        let remarks = Remark::all(findings, &self.config.redactor);
-        let errors: Vec<_> = remarks.iter().filter(|it| it.severity == "error").map(ToString::to_string).collect();
-        errors.join(" | ")
+        Remark::errors(findings, &self.config.redactor)
     }
 
     /// After an error the flow that ran before runs again. The caller has the turn to make changes.

@@ -13,7 +13,7 @@ const SECRET_KEYS: [&str; 4] = ["password", "token", "secret", "authorization"];
 /// A header with one of these in its name, such as `X-Api-Key`, is a credential too.
 const SECRET_HEADERS: [&str; 5] = ["apikey", "accesskey", "subscriptionkey", "functionskey", "cookie"];
 /// A shorter value is no secret, and replacing it would garble every message.
-const SHORTEST_SECRET: usize = 6;
+pub const SHORTEST_SECRET: usize = 6;
 
 /// A variable with one of these in its name is hidden on the device too.
 const SECRET_NAMES: [&str; 5] = ["PASS", "TOKEN", "SECRET", "KEY", "CREDENTIAL"];
@@ -53,9 +53,15 @@ impl Redactor {
     }
 }
 
+/// For a name that its user has chosen, such as a header's.
+pub fn is_secret_name(name: &str) -> bool {
+    let name = name.to_lowercase().replace(['-', '_'], "");
+    SECRET_KEYS.iter().chain(&SECRET_HEADERS).any(|word| name.contains(word))
+}
+
 fn names_a_secret(parent: &str, key: &str) -> bool {
-    let in_name = |word: &&str| key.replace(['-', '_'], "").contains(word);
-    SECRET_KEYS.contains(&key) || parent.ends_with(".headers") && SECRET_KEYS.iter().chain(&SECRET_HEADERS).any(in_name)
+    let is_chosen = [".headers", ".env"].iter().any(|end| parent.ends_with(end));
+    SECRET_KEYS.contains(&key) || is_chosen && is_secret_name(key)
 }
 
 /// The secrets that are written out in a flow, each with the path of its key.

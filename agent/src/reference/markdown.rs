@@ -38,6 +38,8 @@ pub fn markdown(registry: &Registry, only: Option<&str>) -> Result<String> {
         page += &format!("## {title}\n\n{}", section(&role_options(roles[0])));
         page.extend(registry.kinds().iter().filter(|kind| roles.contains(&kind.role)).map(processor));
     }
+    #[cfg(feature = "workflows")]
+    page.push_str(&super::workflows::markdown());
     page += "## Connections\n\n";
     page.extend(connections(registry).iter().map(section));
     page += &format!("## Limits\n\n{}", section(&schema_of(Limits::json_schema)));
@@ -48,7 +50,7 @@ fn processor(kind: &Kind) -> String {
     format!("### `{}`\n\n{}", kind.name, section(&schema_of(kind.schema)))
 }
 
-fn section(schema: &Value) -> String {
+pub(super) fn section(schema: &Value) -> String {
     let (description, rows) = (schema["description"].as_str(), rows(schema, ""));
     let table = (!rows.is_empty()).then(|| format!("| key | value | default | meaning |\n|---|---|---|---|\n{rows}\n"));
     description.map(|text| format!("{text}\n\n")).unwrap_or_default() + &table.unwrap_or_default()

@@ -1,6 +1,8 @@
 //! The processor reference and the JSON Schemas, both made from the typed settings.
 
 mod markdown;
+#[cfg(feature = "workflows")]
+mod workflows;
 
 use schemars::JsonSchema;
 use serde_json::{Map, Value, json};
@@ -25,7 +27,8 @@ pub fn flow_schema(registry: &Registry) -> Value {
     let names: Vec<_> = registry.kinds().iter().map(|kind| kind.name).collect();
     let by_type =
         |kind: &Kind| json!({ "if": { "properties": { "type": { "const": kind.name } } }, "then": processor(kind) });
-    as_written(json!({
+    #[cfg_attr(not(feature = "workflows"), expect(unused_mut))]
+    let mut schema = json!({
         "$schema": DRAFT,
         "title": "Weirgate flow",
         "type": "object",
@@ -45,7 +48,10 @@ pub fn flow_schema(registry: &Registry) -> Value {
                 },
             },
         },
-    }))
+    });
+    #[cfg(feature = "workflows")]
+    workflows::add_to_schema(&mut schema, registry);
+    as_written(schema)
 }
 
 /// The schema of each different kind of connection.

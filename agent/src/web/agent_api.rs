@@ -22,7 +22,7 @@ use crate::logging::Level;
 const DEFAULT_LIMIT: usize = 50;
 const MAX_LIMIT: usize = 1000;
 
-struct Agent {
+pub struct Agent {
     commands: Rc<Commands>,
     history: RefCell<History>,
 }
@@ -34,7 +34,10 @@ pub fn serve_agent(config: &Config, commands: &Rc<Commands>) -> Result<Option<Se
     let ((tokens, own_token), pulse) = (Tokens::load(settings, &config.data_dir)?, Pulse::default());
     let agent = Rc::new(Agent { commands: commands.clone(), history: RefCell::default() });
     let entrance = Entrance { title: "Weirgate", listen, tls: settings.tls.as_ref(), tokens, pulse: pulse.clone() };
-    let mut server = Server::start(entrance, agent.clone(), routes())?;
+    let routes = routes();
+    #[cfg(feature = "workflows")]
+    let routes = routes.into_iter().chain(super::job_api::routes()).collect();
+    let mut server = Server::start(entrance, agent.clone(), routes)?;
     server.tasks.spawn_local(async move {
         // The agent keeps the turn until its first flow runs.
         drop(agent.commands.turn().await);
@@ -53,13 +56,13 @@ pub fn serve_agent(config: &Config, commands: &Rc<Commands>) -> Result<Option<Se
 }
 
 #[derive(Deserialize, JsonSchema)]
-struct Limit {
+pub struct Limit {
     /// The default is 50, and the most 1000.
     limit: Option<usize>,
 }
 
 impl Limit {
-    fn get(&self) -> usize {
+    pub fn get(&self) -> usize {
         self.limit.unwrap_or(DEFAULT_LIMIT).min(MAX_LIMIT)
     }
 }
@@ -160,7 +163,7 @@ impl Fields for Span {}
 impl Fields for NewLevel {}
 
 /// A route that is one command, made from the name in its path and its arguments.
-fn command<Answer: JsonSchema, A: Arguments>(
+pub fn command<Answer: JsonSchema, A: Arguments>(
     operation: &'static str,
     summary: &'static str,
     make: fn(String, A) -> Result<Command>,

@@ -26,6 +26,8 @@ pub const ASSETS: &[(&str, &str)] = assets![
     "screens/dead-letters.js",
     "screens/provenance.js",
     "screens/record.js",
+    "screens/jobs.js",
+    "screens/job.js",
     "screens/editor.js",
     "screens/code.js",
     "screens/audit.js",

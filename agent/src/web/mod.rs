@@ -7,6 +7,8 @@ mod agent_api;
 mod assets;
 mod fleet_api;
 mod history;
+#[cfg(feature = "workflows")]
+mod job_api;
 mod metrics;
 mod openapi;
 mod route;

@@ -55,7 +55,7 @@ fn operation(route: &Signature, schemas: &mut SchemaGenerator) -> Value {
         "operationId": route.method.as_str().to_lowercase() + &words,
         "summary": route.summary,
         "responses": {
-            "200": { "description": "Done", "content": { route.media_type: { "schema": (route.answer)(schemas) } } },
+            route.status.as_str(): { "description": "Done", "content": { route.media_type: { "schema": (route.answer)(schemas) } } },
             "400": failure("The request is wrong", schemas),
             "401": failure("There is no valid token", schemas),
             "default": failure("It could not be done", schemas),
@@ -70,6 +70,11 @@ fn operation(route: &Signature, schemas: &mut SchemaGenerator) -> Value {
     let body = |media_type: &str, schema: Value| json!({ "content": { media_type: { "schema": schema } } });
     match route.input {
         Input::Flow => operation["requestBody"] = body(YAML, json!({ "type": "string" })),
+        #[cfg(feature = "workflows")]
+        Input::JsonOrFlow(describe) => {
+            operation["requestBody"] = body(JSON, describe(schemas).into());
+            operation["requestBody"]["content"][YAML] = json!({ "schema": { "type": "string" } });
+        }
         Input::Json(describe) => {
             let schema = describe(schemas);
             if schema.get("properties").is_some() {

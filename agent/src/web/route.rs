@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::rc::Rc;
 
-use actix_web::http::Method;
+use actix_web::http::{Method, StatusCode};
 use actix_web::web::Bytes;
 use anyhow::Result;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
@@ -27,6 +27,8 @@ pub struct Request {
     /// What stands for the `{name}` in the route's path, if it has one.
     pub name: String,
     pub query: Vec<(String, String)>,
+    #[cfg(feature = "workflows")]
+    pub is_yaml: bool,
     pub body: Bytes,
 }
 
@@ -39,6 +41,9 @@ pub enum Input {
     Json(Describe),
     /// A flow file as it is.
     Flow,
+    /// Either of those two, by the `Content-Type`.
+    #[cfg(feature = "workflows")]
+    JsonOrFlow(Describe),
 }
 
 /// What the server's thread and the OpenAPI document know of a route.
@@ -50,6 +55,8 @@ pub struct Signature {
     pub input: Input,
     pub answer: Describe,
     pub media_type: &'static str,
+    /// That of a success.
+    pub status: StatusCode,
 }
 
 impl Signature {
@@ -162,7 +169,15 @@ impl<Site: 'static> Route<Site> {
         let (method, path) = operation.split_once(' ').expect("an operation has a method");
         let method: Method = method.parse().expect("it is a method of HTTP");
         let (input, answer) = (A::input(&method), SchemaGenerator::subschema_for::<Answer>);
-        let signature = Signature { method: method.clone(), path, summary, input, answer, media_type: JSON };
+        let signature = Signature {
+            method: method.clone(),
+            path,
+            summary,
+            input,
+            answer,
+            media_type: JSON,
+            status: StatusCode::OK,
+        };
         let serve = move |site: Rc<Site>, request: Request| -> Answering {
             let arguments = A::read(&method, &request);
             Box::pin(async move { serve(&site, &request, arguments?).await })

@@ -159,7 +159,7 @@ async fn answer(shared: Data<Shared>, http: HttpRequest, body: Payload) -> HttpR
             failure(StatusCode::FORBIDDEN, format!("the token `{}` is read-only", user.name))
         }
         Some((index, route)) => match run(&shared, index, user, &http, body).await {
-            Ok(answer) => HttpResponse::Ok().content_type(route.media_type).body(answer),
+            Ok(answer) => HttpResponse::build(route.status).content_type(route.media_type).body(answer),
             Err((status, error)) => failure(status, error),
         },
         None if here().next().is_some() => {
@@ -205,6 +205,8 @@ async fn run(shared: &Shared, index: usize, user: User, http: &HttpRequest, body
         user,
         name: http.match_info().load::<Vec<String>>().unwrap_or_default().concat(),
         query: query.0,
+        #[cfg(feature = "workflows")]
+        is_yaml: actix_web::HttpMessage::content_type(http).ends_with("yaml"),
         body: read_body(body).await?,
     };
     let (reply, answer) = oneshot::channel();
@@ -212,6 +214,10 @@ async fn run(shared: &Shared, index: usize, user: User, http: &HttpRequest, body
     match answer.await {
         Ok(Ok(answer)) => Ok(answer),
         Ok(Err(error)) if error.is::<NotFound>() => Err((StatusCode::NOT_FOUND, format!("{error:#}"))),
+        #[cfg(feature = "workflows")]
+        Ok(Err(error)) if error.is::<crate::workflows::NotOwner>() => {
+            Err((StatusCode::FORBIDDEN, format!("{error:#}")))
+        }
         Ok(Err(error)) if error.is::<WrongCall>() => Err((StatusCode::BAD_REQUEST, format!("{error:#}"))),
         Ok(Err(error)) => Err((StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))),
         Err(_) => Err((StatusCode::SERVICE_UNAVAILABLE, "the agent stopped before it answered".into())),

@@ -7,6 +7,8 @@ mod console;
 mod crashes;
 #[cfg(all(feature = "extensions", feature = "processing"))]
 mod extensions;
+#[cfg(all(feature = "workflows", feature = "field"))]
+mod jobs;
 mod keys;
 mod pushing;
 mod refusals;

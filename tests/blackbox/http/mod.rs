@@ -1,6 +1,6 @@
 //! The HTTP connectors against curl, nginx, tinyproxy and a mock.
 
-mod mock;
+pub mod mock;
 mod nifi;
 mod polling;
 mod receiving;

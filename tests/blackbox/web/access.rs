@@ -20,12 +20,16 @@ fn references(value: &Value) -> Vec<&str> {
 #[test]
 fn every_route_of_the_openapi_document_needs_a_token_and_every_change_an_admins() {
     let site = Site::start(FLOW, "");
+    site.agent.write("once.yaml", "workflows: { once: { steps: { look: { type: wait, files: [in.txt] } } } }");
+    let has_run = site.agent.cli(&["job", "submit", "--hold", "once.yaml"]).code == Some(0);
+    let audit = site.get("audit");
     site.agent.append("in.txt", "{\"temp\":1}\noops\n");
     wait_until("there is a dead letter", || site.agent.queued("dead_letters") == 1);
     let (document, id) = (site.get("openapi.json"), site.get("provenance")["events"][0]["id"].take());
     assert!(references(&document).iter().all(|it| document.pointer(&it[1..]).is_some()));
     let mut walked = 0;
     for (path, methods) in document["paths"].as_object().unwrap() {
+        let path = path.replace("jobs/{id}", "jobs/1");
         let path = path.replace("{name}", "plain").replace("{output}", "plain").replace("{id}", id.as_str().unwrap());
         for (method, described) in methods.as_object().unwrap() {
             let operation = format!("{} {path}", method.to_uppercase());
@@ -40,7 +44,10 @@ fn every_route_of_the_openapi_document_needs_a_token_and_every_change_an_admins(
             walked += 1;
         }
     }
-    assert_eq!((walked, site.agent.queued("dead_letters"), site.get("audit")), (27, 1, Value::Array(Vec::new())));
+    assert_eq!(
+        (walked, site.agent.queued("dead_letters"), site.get("audit")),
+        (if has_run { 37 } else { 27 }, 1, audit)
+    );
 }
 
 #[test]

@@ -3,6 +3,8 @@
 mod access;
 mod api;
 mod console;
+#[cfg(all(feature = "workflows", feature = "field"))]
+mod jobs;
 
 use serde_json::Value;
 

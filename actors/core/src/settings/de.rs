@@ -136,6 +136,9 @@ impl<'de> Deserializer<'de> for &'de Node {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        if self.as_str().is_some() {
+            Scope::with(|scope| scope.current = Some(self.clone()));
+        }
         self.place(match &self.shape {
             _ if self.is_null() => visitor.visit_unit(),
             Shape::Scalar { text, quoted: true } => visitor.visit_str(text),

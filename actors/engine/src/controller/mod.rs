@@ -7,7 +7,7 @@ mod switches;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use actix::{Actor, Addr, Arbiter, AsyncContext, Context, Handler};
+use actix::{Actor, ActorContext, Addr, Arbiter, AsyncContext, Context, Handler};
 use anyhow::{Context as _, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -59,7 +59,21 @@ pub struct Engine {
 impl Engine {
     /// Starts the flow's thread, with no flow on it yet. Needs a running actix system.
     pub fn start(store: Store, device: Arc<Device>, clock: Clock) -> Self {
-        let (thread, (finish, finished)) = (Arbiter::new().handle(), watch::channel(false));
+        Self::start_on(Arbiter::new().handle(), store, device, clock)
+    }
+
+    /// An engine for another flow on the same thread, so that the two share their links. [Close](Self::close) it.
+    pub fn beside(&self, store: Store, device: Arc<Device>, clock: Clock) -> Self {
+        Self::start_on(self.thread.clone(), store, device, clock)
+    }
+
+    /// Stops the flow, and then its controller.
+    pub async fn close(self) -> Result<()> {
+        self.stop().await.map(|_| self.controller.do_send(Close))
+    }
+
+    fn start_on(thread: actix::ArbiterHandle, store: Store, device: Arc<Device>, clock: Clock) -> Self {
+        let (finish, finished) = watch::channel(false);
         let controller = Controller::start_in_arbiter(&thread, move |context| {
             Controller(Rc::new(Mutex::new(Running::new(store, device, clock, context.address(), finish))))
         });
@@ -144,13 +158,23 @@ enum Order {
     TooManyErrors,
 }
 
-one_way_messages!(Order);
+struct Close;
+
+one_way_messages!(Order, Close);
 
 /// Orders wait for each other in turn, since actix runs asynchronous handlers side by side.
 struct Controller(Rc<Mutex<Running>>);
 
 impl Actor for Controller {
     type Context = Context<Self>;
+}
+
+impl Handler<Close> for Controller {
+    type Result = ();
+
+    fn handle(&mut self, _: Close, context: &mut Context<Self>) {
+        context.stop();
+    }
 }
 
 impl Handler<Order> for Controller {

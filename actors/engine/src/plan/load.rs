@@ -168,30 +168,43 @@ impl Loader<'_> {
         })
     }
 
-    /// Leaves the whole connection under the key `connection`, whether it was named or written inline.
     fn connect(&mut self, settings: &mut Node, extra: &ExtraKeys, of_flow: Option<&Node>) -> Option<()> {
-        let inline = settings.take(|key| extra.connection.iter().any(|known| known == key));
-        let connection = match (settings.take(|key| key == "connection").get("connection"), inline.entries()) {
-            (None, _) => inline,
-            (Some(_), [(key, _), ..]) => {
-                let message = format!("`{}` belongs to the connection", key.as_str().unwrap_or_default());
-                return self.refuse(Finding::error(&key.span, message).help("move it there, or remove `connection`"));
-            }
-            (Some(Node { shape: Shape::Scalar { text: name, .. }, span }), _) => {
-                let all = [of_flow, self.surroundings.connections].into_iter().flatten().flat_map(Node::entries);
-                let Some((key, named)) = all.clone().find(|(key, _)| key.as_str() == Some(name)) else {
-                    let help = Some(suggest(name, all.filter_map(|(key, _)| key.as_str()))).filter(|it| !it.is_empty());
-                    let mistake = Finding::error(span, format!("there is no connection named `{name}`"));
-                    return self.refuse(mistake.help(help.unwrap_or("add it under `connections:`".into())));
-                };
-                self.used.push(name.clone());
-                Node { span: key.span.clone(), ..named.clone() }
-            }
-            (Some(written_out), _) => written_out.clone(),
-        };
-        settings.insert("connection", connection);
+        match connect(settings, &extra.connection, [of_flow, self.surroundings.connections]) {
+            Ok(name) => self.used.extend(name),
+            Err(mistake) => return self.refuse(mistake),
+        }
         Some(())
     }
+}
+
+/// Leaves the whole connection under the key `connection`, whether it was named or its `keys` were written inline.
+/// Gives its name among the `shared` ones, if it has one.
+pub fn connect(settings: &mut Node, keys: &[String], shared: [Option<&Node>; 2]) -> Result<Option<String>, Finding> {
+    let inline = settings.take(|key| keys.iter().any(|known| known == key));
+    let (connection, name) = match (settings.take(|key| key == "connection").get("connection"), inline.entries()) {
+        (None, _) => (inline, None),
+        (Some(_), [(key, _), ..]) => {
+            let message = format!("`{}` belongs to the connection", key.as_str().unwrap_or_default());
+            return Err(Finding::error(&key.span, message).help("move it there, or remove `connection`"));
+        }
+        (Some(Node { shape: Shape::Scalar { text: name, .. }, span }), _) => {
+            let all = shared.into_iter().flatten().flat_map(Node::entries);
+            let Some((key, named)) = all.clone().find(|(key, _)| key.as_str() == Some(name)) else {
+                let help = Some(suggest(name, all.filter_map(|(key, _)| key.as_str()))).filter(|it| !it.is_empty());
+                let mistake = Finding::error(span, format!("there is no connection named `{name}`"));
+                return Err(mistake.help(help.unwrap_or("add it under `connections:`".into())));
+            };
+            (Node { span: key.span.clone(), ..named.clone() }, Some(name.clone()))
+        }
+        (Some(written_out), _) => (written_out.clone(), None),
+    };
+    settings.insert("connection", connection);
+    Ok(name)
+}
+
+/// The keys that a schema of settings takes.
+pub fn keys_of(schema: &serde_json::Value) -> Vec<String> {
+    schema["properties"].as_object().into_iter().flat_map(|keys| keys.keys().cloned()).collect()
 }
 
 impl<'a> Loader<'a> {
@@ -210,7 +223,7 @@ impl<'a> Loader<'a> {
 }
 
 fn extra_keys(kind: &Kind) -> ExtraKeys {
-    let keys = |schema: &serde_json::Value| schema["properties"].as_object().map(|keys| keys.keys().cloned().collect());
+    let keys = |schema: &serde_json::Value| Some(keys_of(schema));
     let role = match kind.role {
         Role::Transform => keys(&schema_of(TransformOptions::json_schema)),
         Role::Sink => keys(&schema_of(SinkOptions::json_schema)),

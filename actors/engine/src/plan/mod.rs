@@ -15,7 +15,7 @@ use weirgate_core::{Clock, Context, Device, Monitor, Port, Session, Text, testin
 use weirgate_store::{MAIN_FLOW, Share};
 
 pub use self::limits::Limits;
-pub use self::load::{Surroundings, load, load_parsed};
+pub use self::load::{Surroundings, connect, keys_of, load, load_parsed};
 pub use self::options::{SinkOptions, TransformOptions, schema_of};
 use crate::shells::guarded;
 

@@ -86,6 +86,22 @@ impl Run {
     }
 }
 
+/// The job's run that is under way, or that its next start will begin.
+pub async fn open_run(store: &Store, plan: &Plan) -> Result<RunId> {
+    Ok(Run::open(store, plan).await?.id)
+}
+
+/// Those of a run that has finished are kept until the next one starts.
+pub async fn totals_of(store: &Store, plan: &Plan, run: RunId) -> Result<RunStatus> {
+    Ok(Ledger::open(store, plan, run, Box::new(|| {})).await?.status())
+}
+
+/// Gives up the run that is under way. Unlike [`restart`], it keeps a cursor, and all that was read up to it.
+pub async fn give_up(store: &Store, plan: &Plan) -> Result<()> {
+    let run = Run::open(store, plan).await?;
+    if run.is_repeatable { restart(store, plan).await } else { run.close(store, plan).await }
+}
+
 /// Gives up the run that is under way, and makes sources and stateful processors forget where they were.
 /// The flow must not be running.
 pub async fn restart(store: &Store, plan: &Plan) -> Result<()> {

@@ -4,47 +4,71 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use weirgate_core::FilePath;
-use weirgate_core::settings::{Finding, Findings, Node, Scope, SourceFile, Span};
+use weirgate_core::settings::{Finding, Findings, Node, Reach, Resource, Scope, SourceFile, Span};
 use weirgate_engine::Plan;
 use weirgate_engine::plan::Step;
 use weirgate_mqtt::topic::Filter;
 
 use crate::config::Config;
 
-/// What agent.yaml writes, such as the certificate of one of its connections, is the device's own choice.
-pub fn check(
-    plan: &Plan,
-    pushed: &Arc<SourceFile>,
-    is_carried: &dyn Fn(&Path) -> bool,
-    config: &Config,
-    own_flow: &Path,
-    findings: &mut Findings,
-) {
-    let (allow, guarded) = (&config.settings.allow, guarded_paths(config, own_flow));
-    let resolved = |paths: &[FilePath]| paths.iter().filter_map(|path| resolve(path)).collect::<Vec<_>>();
-    let (folders, programs) = (resolved(&allow.files), resolved(&allow.programs));
-    let is_pushed = |(_, span): &&(PathBuf, Span)| Arc::ptr_eq(&span.file, pushed);
-    for step in &plan.steps {
-        for (path, span) in step.reach.files.iter().filter(is_pushed).filter(|(path, _)| !is_carried(path)) {
-            let written = text_at(&step.settings, span).unwrap_or(span.text());
-            let place = Place::of(path, pushed.path.parent().unwrap_or(Path::new("")), written);
-            let help = match place {
-                None => "it has a broken link, or `..` after a wildcard, a template or a missing folder",
-                Some(place) if guarded.iter().any(|path| place.may_touch(path)) => {
-                    "it takes in the agent's own settings, keys or data"
-                }
-                Some(place) if folders.iter().any(|folder| place.fixed.starts_with(folder)) => continue,
-                Some(_) => "it is not under `allow.files` in agent.yaml",
-            };
-            findings.push(Finding::error(span, format!("a flow from afar may not use `{written}`")).help(help));
-        }
-        for (path, span) in step.reach.programs.iter().filter(is_pushed) {
-            if !resolve(path).is_some_and(|path| programs.contains(&path)) {
-                let mistake = Finding::error(span, format!("a flow from afar may not run {}", path.display()));
-                findings.push(mistake.help("it is not under `allow.programs` in agent.yaml"));
+/// What `file` writes is held to `allow`. What agent.yaml writes, such as the certificate of one of its connections, is
+/// the device's own choice.
+pub struct Confinement<'a> {
+    pub file: &'a Arc<SourceFile>,
+    /// The files that came with it: each as it is written, and where it is kept.
+    pub carried: &'a [(String, PathBuf)],
+    pub config: &'a Config,
+    pub own_flow: &'a Path,
+}
+
+/// A processor, or a step of a workflow.
+pub struct Part<'a> {
+    pub settings: &'a Node,
+    pub reach: &'a Reach,
+    pub resources: &'a [Resource],
+    pub name_span: &'a Span,
+}
+
+impl<'a> From<&'a Step> for Part<'a> {
+    fn from(Step { settings, reach, description, name_span, .. }: &'a Step) -> Self {
+        Self { settings, reach, resources: &description.resources, name_span }
+    }
+}
+
+impl Confinement<'_> {
+    pub fn check_plan(&self, plan: &Plan, findings: &mut Findings) {
+        self.check(plan.steps.iter().map(Part::from), findings);
+    }
+
+    pub fn check<'p>(&self, parts: impl IntoIterator<Item = Part<'p>>, findings: &mut Findings) {
+        let Self { file: pushed, carried, config, own_flow } = *self;
+        let is_carried = |path: &Path| carried.iter().any(|(_, place)| place == path);
+        let (allow, guarded) = (&config.settings.allow, guarded_paths(config, own_flow));
+        let resolved = |paths: &[FilePath]| paths.iter().filter_map(|path| resolve(path)).collect::<Vec<_>>();
+        let (folders, programs) = (resolved(&allow.files), resolved(&allow.programs));
+        let is_pushed = |(_, span): &&(PathBuf, Span)| Arc::ptr_eq(&span.file, pushed);
+        for step in parts {
+            for (path, span) in step.reach.files.iter().filter(is_pushed).filter(|(path, _)| !is_carried(path)) {
+                let written = text_at(step.settings, span).unwrap_or(span.text());
+                let place = Place::of(path, pushed.path.parent().unwrap_or(Path::new("")), written);
+                let help = match place {
+                    None => "it has a broken link, or `..` after a wildcard, a template or a missing folder",
+                    Some(place) if guarded.iter().any(|path| place.may_touch(path)) => {
+                        "it takes in the agent's own settings, keys or data"
+                    }
+                    Some(place) if folders.iter().any(|folder| place.fixed.starts_with(folder)) => continue,
+                    Some(_) => "it is not under `allow.files` in agent.yaml",
+                };
+                findings.push(Finding::error(span, format!("a flow from afar may not use `{written}`")).help(help));
             }
+            for (path, span) in step.reach.programs.iter().filter(is_pushed) {
+                if !resolve(path).is_some_and(|path| programs.contains(&path)) {
+                    let mistake = Finding::error(span, format!("a flow from afar may not run {}", path.display()));
+                    findings.push(mistake.help("it is not under `allow.programs` in agent.yaml"));
+                }
+            }
+            check_topics(&step, config, findings);
         }
-        check_topics(step, config, findings);
     }
 }
 
@@ -130,12 +154,12 @@ impl<'a> Place<'a> {
 }
 
 /// A topic that only a record spells out is refused by the link itself.
-fn check_topics(step: &Step, config: &Config, findings: &mut Findings) {
+fn check_topics(step: &Part, config: &Config, findings: &mut Findings) {
     let (Some(fleet), Some(connection)) = (&config.settings.fleet, step.settings.get("connection")) else { return };
     let (device, reserved) = (config.device(), format!("{}/", fleet.topics().prefix()));
     let help = format!("the topics under `{reserved}` and the fleet's client id belong to fleet control");
     let mut refuse = |node: &Node, what: &str| findings.push(Finding::error(&node.span, what).help(&help));
-    let published = [Some(&step.settings), connection.get("will").filter(|will| will.span.file == step.name_span.file)];
+    let published = [Some(step.settings), connection.get("will").filter(|will| will.span.file == step.name_span.file)];
     for topic in published.into_iter().flatten().filter_map(|settings| settings.get("topic")) {
         if topic.as_str().is_some_and(|topic| topic.starts_with(&reserved)) {
             refuse(topic, "a pushed flow may not publish here");
@@ -143,7 +167,7 @@ fn check_topics(step: &Step, config: &Config, findings: &mut Findings) {
     }
     Scope::new(&device).enter(|| {
         let own = fleet.connection.resources();
-        let is_shared = step.description.resources.iter().any(|it| own.iter().any(|own| own.terms == it.terms));
+        let is_shared = step.resources.iter().any(|it| own.iter().any(|own| own.terms == it.terms));
         let everything: Option<Filter> = format!("{reserved}#").parse().ok();
         let overlaps = |topic: &&Node| {
             let filter = topic.as_str().and_then(|text| text.parse::<Filter>().ok());

@@ -61,7 +61,8 @@ fn objections_with(more_settings: &str, processors: &str) -> Vec<String> {
     );
     let file = SourceFile::new(etc.join("pushed.yaml"), flow);
     let ((plan, _), mut findings) = (config.plan(&file, &registry).unwrap(), Findings::default());
-    check(&plan, &file, &|_| false, &config, &etc.join("flow.yaml"), &mut findings);
+    Confinement { file: &file, carried: &[], config: &config, own_flow: &etc.join("flow.yaml") }
+        .check_plan(&plan, &mut findings);
     findings.all().iter().map(|finding| finding.help.clone()).collect()
 }
 

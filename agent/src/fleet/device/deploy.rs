@@ -32,7 +32,10 @@ impl Member {
                 Action::Run(run) => self.deploy(&push, run).await,
                 Action::Undo(version) => self.undo(*version, push.version).await,
             };
-            self.membership.tidy(&self.flows.running());
+            let used = Vec::from_iter(self.flows.running().carried.iter().map(|(_, place)| place.clone()));
+            #[cfg(feature = "workflows")]
+            let used = [used, self.commands.runs.carried_files()].concat();
+            self.membership.tidy(&used);
             self.membership.changed.notify_one();
             footprint::release_code();
             let Err(error) = done else {

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use weirgate_core::registry::Role;
-use weirgate_core::settings::{Finding, Findings, Node, SourceFile, Unset};
+use weirgate_core::settings::{Finding, Findings, Node, SourceFile};
 use weirgate_engine::Plan;
 use weirgate_store::WhenFull;
 
+use super::Membership;
+use super::confine::Confinement;
 use super::membership::put;
-use super::{Membership, confine};
-use crate::fleet::Bundle;
-use crate::fleet::bundle::visit_carried_paths;
+use crate::fleet::{Bundle, place_carried_files};
 use crate::flows::{Flow, Flows, Origin};
 
 /// The settings by which a sink drops records from its queue, besides `when_full`.
@@ -41,30 +41,25 @@ pub fn check(bundle: &Bundle, flows: &Flows, membership: &Membership) -> Result<
         let content = bundle.file(written)?;
         files.push((written, membership.place_of(written, &content), content));
     }
-    if let Ok(document) = &mut document {
-        visit_carried_paths(document, &mut |path| {
-            if let Some((_, place, _)) = files.iter().find(|(written, ..)| *written == path) {
-                *path = place.to_string_lossy().into();
-            }
-        });
-    }
+    let carried: Vec<_> = files.iter().map(|(written, place, _)| (String::clone(written), place.clone())).collect();
+    document.iter_mut().for_each(|document| place_carried_files(document, &carried));
     let (plan, mut warnings) = plan(document.clone(), flows)?;
     let files: Vec<_> = files.into_iter().map(|(_, place, content)| (place, content)).collect();
-    let is_carried = |path: &Path| files.iter().any(|(place, _)| place == path);
-    confine::check(&plan, &file, &is_carried, &flows.config, &flows.path, &mut warnings);
+    Confinement { file: &file, carried: &carried, config: &flows.config, own_flow: &flows.path }
+        .check_plan(&plan, &mut warnings);
     match document {
         Ok(document) if warnings.errors() == 0 => {
-            Ok(Candidate { flow: Flow { file, plan, warnings, origin: Origin::Pushed, pushed_as: 0 }, document, files })
+            let flow = Flow { file, plan, warnings, origin: Origin::Pushed, pushed_as: 0, carried };
+            #[cfg(feature = "workflows")]
+            crate::workflows::Definition::of(&flow).load(&flows.config, &flows.registry, &flows.path)?;
+            Ok(Candidate { flow, document, files })
         }
         _ => Err(warnings.into()),
     }
 }
 
 fn plan(document: Result<Node, Finding>, flows: &Flows) -> Result<(Plan, Findings)> {
-    let may_read = |name: &str| match flows.config.settings.allow.env.iter().any(|allowed| allowed == name) {
-        true => Ok(()),
-        false => Err(Unset::Refused("a pushed flow reads only the variables under `allow.env` in agent.yaml".into())),
-    };
+    let may_read = |name: &str| flows.config.settings.allow.may_read(name);
     let load = AssertUnwindSafe(|| flows.config.plan_parsed(document, &flows.registry, &may_read));
     catch_unwind(load).unwrap_or_else(|_| Err(anyhow!("the agent failed while it was checking the flow")))
 }

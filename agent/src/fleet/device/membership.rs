@@ -17,7 +17,7 @@ use crate::config::Config;
 use crate::fleet::keys::sha256;
 use crate::fleet::protocol::{Standing, Topics, Verdict};
 use crate::fleet::{Bundle, FleetSettings, PublicKey};
-use crate::flows::{Flow, Flows, Origin};
+use crate::flows::{Flow, Flows};
 
 const REJECTIONS_SHOWN: usize = 3;
 const REASON_BYTES: usize = 600;
@@ -217,15 +217,14 @@ impl Membership {
         self.folder.join("files").join(&sha256(content)[..16]).join(name)
     }
 
-    /// Deletes the bundles of flows that are no longer kept, and the files that `running` does not use.
-    pub(super) fn tidy(&self, running: &Flow) {
+    /// Deletes the bundles of flows that are no longer kept, and the files that are not `used`.
+    pub(super) fn tidy(&self, used: &[PathBuf]) {
         let entries = |name| fs::read_dir(self.folder.join(name)).into_iter().flatten().flatten();
         let is_kept = |name: &str| self.ledger().good.iter().any(|good| good.bundle.as_deref() == Some(name));
         for bundle in entries("bundles").filter(|entry| !is_kept(&entry.file_name().to_string_lossy())) {
             _ = fs::remove_file(bundle.path());
         }
-        let used = || running.plan.steps.iter().flat_map(|step| &step.reach.files);
-        let is_used = |folder: &Path| running.origin == Origin::Pushed && used().any(|it| it.0.starts_with(folder));
+        let is_used = |folder: &Path| used.iter().any(|file| file.starts_with(folder));
         for folder in entries("files").map(|entry| entry.path()).filter(|folder| !is_used(folder)) {
             _ = fs::remove_dir_all(folder);
         }

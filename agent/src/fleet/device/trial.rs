@@ -192,7 +192,7 @@ fn has_same_peer(one: &Step, other: &Step) -> bool {
 /// How many there have ever been, whatever was purged since.
 async fn dead_letters_so_far(member: &Member) -> Result<u64> {
     let queues = member.store.report().await?.queues;
-    Ok(queues.iter().filter(|(key, _)| key.is_dead_letters()).map(|(_, queue)| queue.end).sum())
+    Ok(queues.iter().filter(|(key, _)| *key == Key::new(MAIN_FLOW, DEAD_LETTERS)).map(|(_, queue)| queue.end).sum())
 }
 
 fn share(part: u64, whole: u64) -> f64 {

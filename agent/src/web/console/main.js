@@ -9,6 +9,8 @@ import { editorScreen } from "./screens/editor.js";
 import { fleetScreen } from "./screens/fleet.js";
 import { flowScreen } from "./screens/flow.js";
 import { historyScreen } from "./screens/history.js";
+import { jobScreen } from "./screens/job.js";
+import { jobsScreen } from "./screens/jobs.js";
 import { provenanceScreen } from "./screens/provenance.js";
 import { recordScreen } from "./screens/record.js";
 import { tapScreen } from "./screens/tap.js";
@@ -24,6 +26,8 @@ const PAGES = {
     { name: "dead-letters", title: "Dead letters", show: deadLettersScreen },
     { name: "provenance", title: "Provenance", show: provenanceScreen },
     { name: "record", under: "provenance", show: recordScreen },
+    { name: "jobs", title: "Jobs", show: jobsScreen },
+    { name: "job", under: "jobs", show: jobScreen },
     { name: "editor", title: "Editor", show: editorScreen },
     { name: "audit", title: "Audit", show: auditScreen },
   ],

@@ -227,3 +227,41 @@ interface Fleet {
 interface JSON {
   rawJSON?(text: string): unknown;
 }
+
+interface Timed {
+  started: string | null;
+  ended: string | null;
+}
+interface RunSummary extends Timed {
+  id: number;
+  workflow: string;
+  state: string;
+  owner: string;
+  error: string | null;
+  parent: { id: number } | null;
+}
+interface Jobs {
+  workflows: { name: string; triggers: string[] }[];
+  runs: RunSummary[];
+}
+interface RunStep extends Timed {
+  name: string;
+  type: string;
+  after: string[];
+  follows_failure: boolean;
+  state: string;
+  attempts: number;
+  error: string | null;
+  outputs: Record<string, unknown>;
+}
+interface Run extends RunSummary {
+  params: Record<string, unknown>;
+  outputs: Record<string, unknown>;
+  steps: RunStep[];
+}
+interface LogLine {
+  number: number;
+  time: string;
+  step: string;
+  text: string;
+}

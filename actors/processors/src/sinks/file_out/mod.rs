@@ -3,7 +3,7 @@
 //! No file stays open between batches, so descriptors are bounded and other programs may move the files.
 
 mod append;
-mod place;
+pub mod place;
 mod repeat;
 #[cfg(test)]
 mod tests;

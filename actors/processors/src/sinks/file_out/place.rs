@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fmt, io};
 
@@ -91,6 +91,11 @@ impl PathTemplate {
         }
         check_name(name).map_err(|why| format!("the path {text:?} is not allowed: {why}"))?;
         Ok(name.trim_start_matches('/'))
+    }
+
+    /// The whole path, for one who only reads it.
+    pub fn resolve(&self, record: &Record) -> Result<PathBuf, String> {
+        self.render(record, &mut String::new()).map(|name| self.folder.join(name))
     }
 
     /// Why the record's own path can never be written. With a fixed path, no error is a record's fault.
