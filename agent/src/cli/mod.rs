@@ -109,7 +109,7 @@ enum Action {
     /// Kill this process group once standard input closes
     #[cfg(feature = "workflows")]
     #[command(hide = true)]
-    Guard,
+    Guard { group: i32 },
     /// Describe the settings of every processor type, or of one
     Reference {
         #[arg(value_name = "TYPE")]
@@ -199,7 +199,7 @@ impl Cli {
                 }
             }
             #[cfg(feature = "workflows")]
-            Action::Guard => crate::workflows::guard_process_group()?,
+            Action::Guard { group } => crate::workflows::guard_process_group(group)?,
             Action::Fleet(fleet) => fleet.run(self.json, out).await?,
             #[cfg(feature = "field")]
             Action::Modbus(action) => action.run(self.json, out).await?,

@@ -62,8 +62,11 @@ impl Commands {
         let remarks = |findings| Remark::all(findings, &flows.config.redactor);
         match &loaded {
             Ok(flow) => {
-                let dry_run = Some(flows.dry_run(&flow.plan).await?);
-                Ok(Checked { valid: true, findings: remarks(&flow.warnings), dry_run })
+                let dry_run = flows.dry_run(&flow.plan).await?;
+                #[cfg(feature = "workflows")]
+                let dry_run =
+                    DryRun { difference: dry_run.difference.with_workflows(&flows.running(), flow), ..dry_run };
+                Ok(Checked { valid: true, findings: remarks(&flow.warnings), dry_run: Some(dry_run) })
             }
             Err(error) => match error.downcast_ref() {
                 Some(findings) => Ok(Checked { valid: false, findings: remarks(findings), dry_run: None }),

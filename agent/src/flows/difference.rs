@@ -26,6 +26,14 @@ impl Difference {
         let changed = new.steps.iter().filter_map(changes).filter(|(_, keys)| !keys.is_empty()).collect();
         Self { added: only_in(new, old), removed: only_in(old, new), changed }
     }
+
+    /// Workflows are no part of a plan, so they are compared as they are written.
+    #[cfg(feature = "workflows")]
+    pub fn with_workflows(mut self, old: &super::Flow, new: &super::Flow) -> Self {
+        let names = crate::workflows::changed_between(&old.file, &new.file);
+        self.changed.extend((!names.is_empty()).then(|| (crate::workflows::SECTION.into(), names)));
+        self
+    }
 }
 
 fn changed_keys(old: &Step, new: &Step) -> Vec<String> {

@@ -170,6 +170,8 @@ impl Flows {
             tracing::warn!("{warning}");
         }
         let difference = Difference::between(&before.plan, &flow.plan);
+        #[cfg(feature = "workflows")]
+        let difference = difference.with_workflows(&before, &flow);
         let has_flow = flow.origin != Origin::None;
         self.running.replace(Rc::new(flow));
         if difference != Difference::default() {

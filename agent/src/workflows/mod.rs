@@ -12,6 +12,7 @@ mod steps;
 mod triggers;
 mod values;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use weirgate_core::Registry;
@@ -41,6 +42,11 @@ pub fn plan(
         (Surroundings { config, registry, may_read, confinement: None }, Findings::default());
     if let Ok(flow) = &mut flow {
         let has_workflows = flow.get(SECTION).is_some();
+        if let Some((key, _)) = flow.entry("workflow").or(flow.entry("steps")) {
+            let mistake = Finding::error(&key.span, format!("unknown key `{}`", key.as_str().unwrap_or_default()));
+            findings.push(mistake.help("write `workflows:`, under it a name, and under that `steps:`"));
+            return (None, findings);
+        }
         definition::load(flow, &surroundings, &mut findings);
         triggers::wire(flow, &mut findings);
         let is_idle =
@@ -60,6 +66,17 @@ pub fn names_in(file: &Arc<SourceFile>) -> Vec<(String, Vec<&'static str>)> {
         Some((name.as_str()?.into(), triggers::KEYS.into_iter().filter(|key| workflow.get(key).is_some()).collect()))
     };
     Node::parse(file).iter().filter_map(|flow| flow.get(SECTION)).flat_map(Node::entries).filter_map(describe).collect()
+}
+
+/// The workflows that are added, removed or changed.
+pub fn changed_between(old: &Arc<SourceFile>, new: &Arc<SourceFile>) -> Vec<String> {
+    let [old, new] = [old, new].map(|file| Node::parse(file).ok().and_then(|flow| flow.get(SECTION).cloned()));
+    let differs = |name: &&str| match [&old, &new].map(|section| section.as_ref()?.get(name)) {
+        [Some(old), Some(new)] => !old.same_as(new),
+        _ => true,
+    };
+    let names = old.iter().chain(&new).flat_map(Node::entries).filter_map(|(name, _)| name.as_str());
+    BTreeSet::from_iter(names.filter(differs)).into_iter().map(String::from).collect()
 }
 
 /// Goes on with the stored runs, once the agent's first flow is running. True if that flow has workflows.

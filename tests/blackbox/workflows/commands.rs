@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{foreground, runs, shell, started, states, step, until_there, wait_for_run, workflow};
+use super::{foreground, inner, runs, shell, started, states, step, until_there, wait_for_run, workflow};
 use crate::support::Agent;
 
 #[test]
@@ -73,10 +73,10 @@ fn a_dry_run_resolves_everything_and_changes_nothing() {
 
 #[test]
 fn a_retry_of_a_called_workflow_goes_on_from_the_step_that_failed() {
-    let inner =
+    let steps =
         [shell("once", "echo once >> trace", ""), shell("flaky", "[ -e tried ] || ! touch tried", "after: once")];
     let main = workflow("", &["call: { type: workflow, workflow: inner, retries: 1, retry_delay: 1ms }"]);
-    let agent = Agent::new(&(main + &workflow("", &[&inner[0], &inner[1]])[11..].replace("main", "inner")));
+    let agent = Agent::new(&(main + &inner(&[&steps[0], &steps[1]])));
     assert_eq!(step(&foreground(&agent, 0, &[]), "call")["attempts"], 2);
     assert_eq!((agent.lines("trace").len(), runs(&agent).len()), (1, 2));
 }

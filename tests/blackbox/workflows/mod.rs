@@ -17,6 +17,11 @@ pub fn workflow(keys: &str, steps: &[&str]) -> String {
     format!("workflows:\n  main:\n{keys}    steps:\n{steps}")
 }
 
+/// The workflow `inner`, to follow the text of [`workflow`].
+fn inner(steps: &[&str]) -> String {
+    workflow("", steps).replace("workflows:\n  main:", "  inner:")
+}
+
 /// A step that runs a script, which must hold no `"`.
 pub fn shell(name: &str, script: &str, keys: &str) -> String {
     format!("{name}: {{ type: program, program: /bin/sh, args: [-c, \"{script}\"], {keys} }}")
@@ -49,6 +54,8 @@ fn step<'a>(run: &'a Value, name: &str) -> &'a Value {
 
 #[track_caller]
 pub fn wait_for_run(agent: &Agent, id: u64, start_of_states: &str) -> Value {
+    // A command that came before the agent had started would hold the data folder against it.
+    agent.status();
     wait_for(&format!("run {id} is `{start_of_states}`"), || {
         let run = serde_json::from_str(&agent.cli(&["job", "show", &id.to_string(), "--json"]).stdout).ok()?;
         states(&run).starts_with(start_of_states).then_some(run)

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::crashes::{has_ended, pid_in};
-use super::{foreground, shell, started, states, step, wait_for_run, workflow};
+use super::{foreground, inner, shell, started, states, step, wait_for_run, workflow};
 use crate::http::mock::Mock;
 use crate::support::{Agent, Mosquitto, Ran, recipe, text, wait_until};
 
@@ -45,6 +45,7 @@ fn a_value_stays_text_in_a_command_a_statement_an_address_and_a_flow() {
     let server = Mock::start(|_, _| "200 OK");
     let steps = [
         "echo: { type: program, program: /bin/echo, args: ['{{ params.text }}'] }",
+        &shell("script", "echo {{ params.text }}", ""),
         "ask: { type: sql, url: 'sqlite://x.db', query: 'SELECT :text AS said', params: { text: '{{ params.text }}' } }",
         &format!(
             "call: {{ type: http, url: '{}', path: '{{{{ params.text }}}}', json: ['{{{{ params.text }}}}'] }}",
@@ -59,7 +60,9 @@ fn a_value_stays_text_in_a_command_a_statement_an_address_and_a_flow() {
     assert_eq!(step(&run, "ask")["outputs"]["row"]["said"], odd);
     let request = server.requests(1).remove(0);
     assert!(request.line.starts_with("POST /..%2Fa%27") && request.text() == json!([odd]).to_string(), "{request:?}");
-    assert!(step(&run, "copy")["error"].as_str().unwrap().contains("no plain word"), "{run}");
+    for name in ["copy", "script"] {
+        assert!(step(&run, name)["error"].as_str().unwrap().contains("no plain word"), "{run}");
+    }
     let run = foreground(&agent, 1, &["-p", "text=--help"]);
     assert!(step(&run, "echo")["error"].as_str().unwrap().contains("pass for an option"), "{run}");
 }
@@ -67,10 +70,7 @@ fn a_value_stays_text_in_a_command_a_statement_an_address_and_a_flow() {
 #[test]
 fn a_time_out_or_a_kill_ends_a_program_with_its_children_and_a_called_workflow() {
     let hang = shell("hang", "sleep 600 & echo $! > pid; wait", "");
-    let agent = started(
-        &(workflow("", &["call: { type: workflow, workflow: inner }"])
-            + &workflow("", &[&hang])[11..].replace("main", "inner")),
-    );
+    let agent = started(&(workflow("", &["call: { type: workflow, workflow: inner }"]) + &inner(&[&hang])));
     agent.json(&["job", "start", "main"]);
     let child = pid_in(&agent, "pid");
     assert!(agent.cli(&["job", "kill", "2"]).stderr.contains("is a step of run 1"));
@@ -126,6 +126,8 @@ fn a_flows_position_carries_on_from_run_to_run_also_past_one_that_broke_its_erro
     assert_eq!(agent.read("out.txt"), "1\n2\n");
     assert!(agent.cli(&["job", "logs", "2"]).stdout.contains("queue peek main.copy/dead_letters"));
     assert_eq!(agent.cli(&["queue", "export", "main.copy/dead_letters"]).stdout.lines().count(), 1);
+    agent.write("flow.yaml", agent.read("flow.yaml").replace("limits: { errors: 0 }", "restart: true"));
+    assert_eq!(step(&foreground(&agent, 0, &[]), "copy")["outputs"]["read"], 3);
 }
 
 #[test]

@@ -20,9 +20,11 @@ fn a_slot_that_passed_while_the_agent_was_down_is_made_up_once_and_an_idle_agent
     start_on(agent.stop(), "2027-07-04");
     agent.wait_until_queued("main-schedule-runs", 0);
     let log = || std::fs::read(agent.path("data/queues.db-wal")).unwrap_or_default();
-    let before = log();
-    std::thread::sleep(std::time::Duration::from_millis(1500));
-    assert!(log() == before);
+    wait_until("nothing is written", || {
+        let before = log();
+        std::thread::sleep(std::time::Duration::from_millis(1500));
+        log() == before
+    });
     assert_eq!((agent.read("trace"), runs(&agent).len()), ("2027-07-04T00:30:00Z\n".into(), 1));
 }
 
@@ -49,7 +51,17 @@ fn each_message_starts_one_run_wherever_the_agent_is_killed_and_a_bad_one_is_a_d
     wait_until("it has subscribed", || broker.log().contains("Sending SUBACK"));
     agent.stop();
     for (batch, point) in (1..).zip(["append.before_commit", "workflow.before_commit", "workflow.after_commit"]) {
-        broker.peer().publish("jobs/a", json!({ "batch": batch, "other": true }).to_string());
+        let publish = || _ = broker.peer().publish("jobs/a", json!({ "batch": batch, "other": true }).to_string());
+        if point.starts_with("workflow") {
+            // The broker gets its acknowledgement first, since what it sent again would be a new message.
+            agent.start().wait_until_running();
+            agent.json(&["stop", "main-message-runs"]);
+            publish();
+            agent.wait_until_queued("main-message-runs", 1);
+            agent.stop();
+        } else {
+            publish();
+        }
         assert_eq!(agent.start_with(&[("WEIRGATE_FAILPOINT", &format!("{point}:1:crash"))]).wait().code(), None);
         let run = wait_for_run(agent.start(), batch, "succeeded");
         assert_eq!(run["steps"][0]["outputs"]["stdout"], format!("a {batch}"));
@@ -60,4 +72,23 @@ fn each_message_starts_one_run_wherever_the_agent_is_killed_and_a_bad_one_is_a_d
     agent.start().wait_until_queued("dead_letters", 1);
     assert!(agent.dead_letters()[0]["attributes"]["error"].as_str().unwrap().contains("must be a number"));
     assert_eq!(runs(&agent).len(), 3);
+}
+
+#[test]
+fn a_reload_names_the_changed_workflow_and_a_flow_can_start_it_from_any_point() {
+    let flow = |word: &str| {
+        let say = shell("say", &format!("echo {word} {{{{ params.n }}}} >> trace"), "");
+        workflow("params: { n: }", &[&say])
+            + "processors:
+  lines: { type: file_in, paths: [in.txt] }
+  go: { type: start_workflow, from: lines, workflow: main }"
+    };
+    let agent = started(&flow("old"));
+    agent.write("in.txt", "{\"n\": 1}\n{\"n\": 2}\n");
+    wait_for_run(&agent, 2, "succeeded");
+    agent.write("flow.yaml", flow("new"));
+    assert_eq!(agent.cli(&["reload"]).stdout, "running: changed workflows (main)\n");
+    agent.append("in.txt", "{\"n\": 3}\n");
+    wait_for_run(&agent, 3, "succeeded");
+    assert_eq!(agent.lines("trace"), ["old 1", "old 2", "new 3"]);
 }

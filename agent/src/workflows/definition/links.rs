@@ -49,7 +49,7 @@ pub fn link(drafts: &mut [Draft], findings: &mut Findings) -> Option<Vec<Steps>>
 
 fn steps_named_by(draft: &Draft, drafts: &[Draft], findings: &mut Findings) -> Steps {
     let mut named = Steps::new();
-    for link in draft.links().iter().filter(|link| text(link) != FAILURE) {
+    for link in draft.links().iter().filter(|link| link.as_str().is_some_and(|link| link != FAILURE)) {
         let (name, port) = split_link(text(link));
         let Some(at) = drafts.iter().position(|other| other.name() == name) else {
             let others = drafts.iter().map(Draft::name).filter(|other| *other != draft.name()).chain([FAILURE]);

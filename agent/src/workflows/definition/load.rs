@@ -9,7 +9,7 @@ use super::names::{Names, uses_of};
 use super::{Step, Surroundings, Workflow, WorkflowSettings, links};
 use crate::fleet::device::confine::Part;
 use crate::workflows::run::{FAILURE, Rules};
-use crate::workflows::steps::{FlowStep, KINDS, Kind, StepOptions, Work};
+use crate::workflows::steps::{FlowStep, KINDS, Kind, Reader, StepOptions, Work};
 use crate::workflows::{SECTION, triggers};
 
 const MAX_WORKFLOWS: usize = 100;
@@ -154,7 +154,7 @@ impl Loader<'_> {
         let work = match kind.read {
             Some(read) => self.work(kind, read, own, written_options.get("timeout"), draft),
             None => {
-                let flow = FlowStep::new(own, self.flow.get("connections"));
+                let flow = FlowStep::new(own, self.flow.get("connections"), self.findings);
                 draft.uses.extend(flow.check(self.surroundings, self.findings));
                 Some(Work::Flow(flow))
             }
@@ -177,7 +177,7 @@ impl Loader<'_> {
     fn work(
         &mut self,
         kind: &Kind,
-        read: fn(&Node, &mut Findings) -> Option<Work>,
+        read: Reader,
         mut own: Node,
         timeout: Option<&Node>,
         draft: &mut Draft,

@@ -183,7 +183,7 @@ impl Runner {
         self.open.borrow_mut().retain(|_, open| !open.summary().state.has_ended());
         let is_busy = |open: &&Rc<Open>| self.is_crowded(open, |other| other.state != RunState::Held);
         let busy = self.all_open().iter().filter(is_busy).map(|open| open.summary().workflow).collect();
-        self.occupancy.send_replace(Occupancy { is_full: self.is_full(), busy });
+        self.occupancy.send_replace(Occupancy { is_known: true, is_full: self.is_full(), busy });
         self.news.notify_waiters();
         Ok(())
     }

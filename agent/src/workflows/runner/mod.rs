@@ -88,6 +88,8 @@ impl Request {
 /// What keeps a trigger waiting.
 #[derive(Default, PartialEq)]
 pub struct Occupancy {
+    /// The stored runs have been taken up.
+    pub is_known: bool,
     is_full: bool,
     busy: BTreeSet<Text>,
 }

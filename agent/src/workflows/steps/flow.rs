@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use weirgate_core::expr::Insertion;
 use weirgate_core::registry::Role;
-use weirgate_core::settings::{Finding, Findings, Node, Scope, Shape, Span, Unset};
+use weirgate_core::settings::{self, Finding, Findings, Node, Scope, Shape, Span, Unset};
 use weirgate_core::{Clock, Map, Record, RunId, Template, Text};
 use weirgate_engine::plan::Limits;
 use weirgate_engine::{Plan, RunStatus};
 use weirgate_store::{Commit, DEAD_LETTERS, Key, Store};
 
-use super::reads_results;
+use super::{NOT_PLAIN, is_plain, reads_results};
 use crate::flows::Remark;
 use crate::job::{Job, Outcome};
 use crate::workflows::definition::Surroundings;
@@ -31,6 +31,8 @@ const STAND_IN: &str = "1";
 /// A step's queues leave the rest of the quota to the flow that streams.
 const SHARE_OF_QUOTA: u64 = 4;
 const CLAIM: &str = ".claim";
+/// The ids of runs start at 1.
+const NOBODY: u64 = 0;
 
 pub fn schema(generator: &mut SchemaGenerator) -> Schema {
     schemars::json_schema!({
@@ -41,13 +43,21 @@ pub fn schema(generator: &mut SchemaGenerator) -> Schema {
         "required": ["processors"],
         "properties": {
             "processors": { "description": "As in a flow file.", "type": "object" },
+            "restart": {
+                "description": "Each run reads everything again, where otherwise a source goes on from its position.",
+                "type": "boolean",
+                "default": false,
+            },
             "limits": Limits::json_schema(generator),
         },
     })
 }
 
-/// A flow as it is written, with the connections that it names.
-pub struct FlowStep(Node);
+pub struct FlowStep {
+    /// As it is written, with the connections that it names.
+    flow: Node,
+    restarts: bool,
+}
 
 /// Which run of a workflow last used a step's queues, and for which run of the flow.
 #[derive(Serialize, Deserialize)]
@@ -71,25 +81,26 @@ fn template_of(variable: &str) -> Result<Template, String> {
 /// A value can land in a path, a glob or a statement, so it must be one plain word.
 fn plain_value(variable: &str, scope: &Record) -> Result<String, String> {
     let mut value = String::new();
-    template_of(variable)?.render_vetted(scope, &mut value, &|Insertion { text, from_content }| {
-        let is_word = text.starts_with(char::is_alphanumeric)
-            && text.chars().all(|letter| letter.is_alphanumeric() || "_.:+-@".contains(letter))
-            && !text.contains("--");
-        match is_word || !from_content || text.parse::<f64>().is_ok_and(f64::is_finite) {
+    template_of(variable)?.render_vetted(
+        scope,
+        &mut value,
+        &|Insertion { text, from_content }| match is_plain(text) || !from_content {
             true => Ok(()),
-            false => Err("its value is no plain word, number or time; mark it `| safe` if it can be trusted".into()),
-        }
-    })?;
+            false => Err(NOT_PLAIN.into()),
+        },
+    )?;
     Ok(value)
 }
 
 impl FlowStep {
-    pub fn new(mut flow: Node, connections: Option<&Node>) -> Self {
+    pub fn new(mut flow: Node, connections: Option<&Node>, findings: &mut Findings) -> Self {
+        let restart = flow.take(|key| key == "restart");
+        let restarts = restart.get("restart").and_then(|it| settings::read(it, findings)).unwrap_or_default();
         if let Some(all) = connections.filter(|_| flow.get("connections").is_none()) {
             let named = connections_named_in(&flow);
             flow.insert("connections", all.clone().take(|name| named.iter().any(|it| it == name)));
         }
-        Self(flow)
+        Self { flow, restarts }
     }
 
     /// Each value of a run that it reads, and where.
@@ -106,7 +117,7 @@ impl FlowStep {
             }
         }
         let found = RefCell::default();
-        visit(&self.0, &found);
+        visit(&self.flow, &found);
         found.into_inner()
     }
 
@@ -134,7 +145,7 @@ impl FlowStep {
             true => value_of(name).unwrap_or(Ok(STAND_IN.into())).map_err(Unset::Refused),
             false => surroundings.variable(name),
         };
-        let (plan, mut found) = surroundings.config.load_plan(Ok(self.0.clone()), surroundings.registry, &variable);
+        let (plan, mut found) = surroundings.config.load_plan(Ok(self.flow.clone()), surroundings.registry, &variable);
         if let Some(plan) = &plan {
             check_plan(plan, &mut found);
             surroundings.confinement.iter().for_each(|confinement| confinement.check_plan(plan, &mut found));
@@ -151,7 +162,7 @@ impl FlowStep {
         if findings.errors() > 0 {
             return Err(Remark::errors(&findings, &surroundings.config.redactor));
         }
-        let processors = self.0.get("processors").map_or(&[][..], Node::entries);
+        let processors = self.flow.get("processors").map_or(&[][..], Node::entries);
         Ok(processors.iter().filter_map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", "))
     }
 
@@ -179,9 +190,12 @@ impl FlowStep {
                 claim => break (turn, claim),
             }
         };
-        let claim = match Claim::renew(before, attempt, &plan).await? {
+        let claim = match Claim::renew(before, attempt, &plan, self.restarts).await? {
             Ok(claim) => claim,
-            Err(totals) => return Ok(put_totals(&totals, outputs)),
+            Err(totals) => {
+                put_totals(&totals, outputs);
+                return Ok(());
+            }
         };
         let (engine, problem) =
             (flows.engine.beside(store.clone(), flows.config.device(), Clock::system()), Rc::new(RefCell::new(None)));
@@ -194,9 +208,11 @@ impl FlowStep {
         let summary = actix::spawn(async move {
             let job = Job { engine: &engine, store: &store, plan: &plan };
             let mut watch = |summary: &crate::job::Summary| {
-                let is_new = summary.problem.is_some() && *problem.borrow() != summary.problem;
-                is_new.then(|| problem.replace(summary.problem.clone()));
-                summary.problem.iter().filter(|_| is_new).for_each(|problem| log(problem));
+                let is_new = *problem.borrow() != summary.problem;
+                if let Some(new) = summary.problem.as_ref().filter(|_| is_new) {
+                    log(new);
+                    problem.replace(Some(new.clone()));
+                }
             };
             let summary = match engine.apply(plan.clone()).await {
                 Ok(()) => tokio::select! {
@@ -262,18 +278,29 @@ impl Claim {
     }
 
     /// Gives the flow's totals instead if it has finished already, and only the step's end was not stored.
-    async fn renew(before: Option<Self>, attempt: &Attempt, plan: &Plan) -> Result<Result<Self, RunStatus>> {
+    async fn renew(
+        before: Option<Self>,
+        attempt: &Attempt,
+        plan: &Plan,
+        restarts: bool,
+    ) -> Result<Result<Self, RunStatus>> {
         let (store, run, round) = (attempt.store(), attempt.run_id(), attempt.round);
-        let open = weirgate_engine::open_run(store, plan).await?;
-        match before {
-            Some(own) if (own.run, own.round) == (run, round) && own.flow_run == open.0 => return Ok(Ok(own)),
+        let open = weirgate_engine::open_run(store, plan).await?.0;
+        let is_in_the_way = match before {
+            Some(own) if (own.run, own.round) == (run, round) && own.flow_run == open => return Ok(Ok(own)),
             Some(own) if (own.run, own.round) == (run, round) => {
                 return Ok(Err(weirgate_engine::totals_of(store, plan, RunId(own.flow_run)).await?));
             }
-            Some(other) if other.flow_run == open.0 && (other.run != run || other.is_spoilt) => {
-                weirgate_engine::give_up(store, plan).await?;
-            }
-            _ => {}
+            other => other.is_some_and(|other| other.flow_run == open && (other.run != run || other.is_spoilt)),
+        };
+        if is_in_the_way {
+            // First, or after a crash its run would take the flow for finished.
+            Self { run: NOBODY, round, flow_run: open, is_spoilt: true }.save(store, plan).await?;
+        }
+        if restarts {
+            weirgate_engine::restart(store, plan).await?;
+        } else if is_in_the_way {
+            weirgate_engine::give_up(store, plan).await?;
         }
         let claim = Self { run, round, flow_run: weirgate_engine::open_run(store, plan).await?.0, is_spoilt: false };
         claim.save(store, plan).await?;

@@ -69,11 +69,13 @@ impl Settings for StepOptions {
     }
 }
 
+pub type Reader = fn(&Node, &mut Findings) -> Option<Work>;
+
 pub struct Kind {
     pub name: &'static str,
     pub schema: fn(&mut SchemaGenerator) -> Schema,
     /// A flow is read by the engine instead.
-    pub read: Option<fn(&Node, &mut Findings) -> Option<Work>>,
+    pub read: Option<Reader>,
     pub outputs: &'static [&'static str],
     pub timeout: Option<Period>,
     /// It goes on from where it was after a restart.
@@ -212,6 +214,18 @@ impl Decision {
         let first: Option<Result<_, String>> = holding.find_map(Result::transpose);
         Ok(Map::from_iter([(BRANCH, first.transpose()?.unwrap_or(OTHERWISE))]))
     }
+}
+
+const NOT_PLAIN: &str = "the value is no plain word, number or time; mark it `| safe` if it can be trusted";
+
+fn is_number(text: &str) -> bool {
+    text.parse::<f64>().is_ok_and(f64::is_finite)
+}
+
+/// Whether it can change the structure of no path, glob, statement or script.
+fn is_plain(text: &str) -> bool {
+    let has_plain_letters = text.chars().all(|letter| letter.is_alphanumeric() || "_.:+-@".contains(letter));
+    is_number(text) || text.starts_with(char::is_alphanumeric) && has_plain_letters && !text.contains("--")
 }
 
 /// Gives `source` itself where it reads what a step has yet to give.

@@ -18,7 +18,7 @@ use weirgate_core::settings::{IndexMap, Objections, Program};
 use weirgate_core::{Map, Record, Settings, Template};
 use weirgate_processors::process::{Process, each_line};
 
-use super::{MAX_TEXT_BYTES, keep_answer, previewed};
+use super::{MAX_TEXT_BYTES, NOT_PLAIN, is_number, is_plain, keep_answer, previewed};
 use crate::workflows::runner::Attempt;
 use crate::workflows::values::render;
 
@@ -60,15 +60,30 @@ impl ProgramStep {
         self.program.0.is_file() && access(&*self.program.0, Access::EXEC_OK).is_ok()
     }
 
+    /// Whether this argument is the code that a shell or Python is given with `-c`.
+    fn is_script(&self, at: usize) -> bool {
+        let name = self.program.0.file_name().unwrap_or_default().to_string_lossy();
+        let option = self.args[..at].last().and_then(Template::as_constant).unwrap_or_default();
+        let is_interpreter = name.ends_with("sh") || name.starts_with("python") || name == "busybox";
+        is_interpreter && option.starts_with('-') && option.ends_with('c')
+    }
+
     fn argument(&self, at: usize, scope: &Record) -> Result<String, String> {
         let (template, mut argument) = (&self.args[at], String::new());
         let follows_options = self.args[..at].iter().any(|earlier| earlier.as_constant() == Some("--"));
         let is_first = Cell::new(template.prefix().is_empty() && !follows_options);
+        let is_script = self.is_script(at);
         template.render_vetted(scope, &mut argument, &|Insertion { text, from_content }| {
-            let is_option = text.starts_with('-') && !text.parse::<f64>().is_ok_and(f64::is_finite);
-            match is_first.replace(is_first.get() && text.is_empty()) && from_content && is_option {
-                true => Err("the value would pass for an option; put `--` before it, or mark it `| safe`".into()),
-                false => Ok(()),
+            let is_option =
+                is_first.replace(is_first.get() && text.is_empty()) && text.starts_with('-') && !is_number(text);
+            match from_content {
+                true if is_script && !is_plain(text) => {
+                    Err(format!("in a script, {NOT_PLAIN}; or pass it as an argument"))
+                }
+                true if is_option => {
+                    Err("the value would pass for an option; put `--` before it, or mark it `| safe`".into())
+                }
+                _ => Ok(()),
             }
         })?;
         Ok(argument)
@@ -138,7 +153,7 @@ struct Guard {
 impl Guard {
     fn join(process: &Process) -> io::Result<Self> {
         let (mut command, group) = (Command::new("/proc/self/exe"), process.group());
-        command.arg0("weirgate").arg("guard").process_group(group.as_raw_pid());
+        command.arg0("weirgate").args(["guard", &group.as_raw_pid().to_string()]).process_group(group.as_raw_pid());
         Ok(Self { child: command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?, group })
     }
 }
@@ -151,8 +166,8 @@ impl Drop for Guard {
 }
 
 /// What the guard does.
-pub fn guard_process_group() -> Result<()> {
-    ensure!(rustix::process::getpgrp() != rustix::process::getpid(), "this is for the agent's own use");
+pub fn guard_process_group(group: i32) -> Result<()> {
+    ensure!(rustix::process::getpgrp().as_raw_pid() == group, "this is for the agent's own use");
     // A program may signal its own group.
     let _ignored = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
     _ = io::stdin().read_exact(&mut [0]);

@@ -26,7 +26,10 @@ pub struct SqlStep {
 impl Settings for SqlStep {
     fn check(&self, objections: &mut Objections) {
         self.connection.check_under("connection", objections);
-        if self.query.contains("{{ ") {
+        // PostgreSQL writes nested arrays with the same braces.
+        let is_value =
+            |rest: &str| ["params", "steps", "run", "vars", "agent"].iter().any(|it| rest.trim().starts_with(it));
+        if self.query.split("{{").skip(1).any(is_value) {
             let help = "write :name in it, and `params: { name: \"{{ … }}\" }` beside it";
             objections.error("query", "a statement is no template", help);
         }

@@ -119,7 +119,10 @@ impl Sink for StartWorkflow {
 
     async fn ready(&mut self) -> Result<usize> {
         let StartSettings { workflow, when_busy } = &*self.settings;
-        self.desk.occupancy.wait_for(|it| *when_busy == WhenBusy::Skip || it.has_room_for(workflow)).await?;
+        self.desk
+            .occupancy
+            .wait_for(|it| it.is_known && (*when_busy == WhenBusy::Skip || it.has_room_for(workflow)))
+            .await?;
         Ok(1)
     }
 
