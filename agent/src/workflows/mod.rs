@@ -22,7 +22,9 @@ use weirgate_engine::Plan;
 pub use self::definition::{Book, Definition, Surroundings, WorkflowSettings};
 pub use self::preview::Preview;
 pub use self::run::{Run, RunState, StepRun, Summary};
-pub use self::runner::{Line, NotOwner, Request, Runner};
+#[cfg(feature = "web")]
+pub use self::runner::NotOwner;
+pub use self::runner::{Line, Request, Runner};
 pub use self::steps::{KINDS, StepOptions, guard_process_group};
 pub use self::triggers::{register, serve_triggers};
 pub use self::values::Data;
