@@ -117,8 +117,9 @@ fn a_run_waits_for_its_input_files_and_says_which_never_came() {
 #[test]
 fn a_flows_position_carries_on_from_run_to_run_also_past_one_that_broke_its_error_limit() {
     let copy = "copy: { type: flow, limits: { errors: 0 }, processors: { lines: { type: file_in, paths: [in.txt], follow: false }, \
-        read: { type: parse, from: lines, format: json }, keep: { type: file_out, from: read, path: out.txt } } }";
+        read: { type: parse, from: lines, format: json }, keep: { type: file_out, from: read, path: '${vars.name}.txt' } } }";
     let agent = Agent::new(&workflow("", &[copy]));
+    agent.write("agent.yaml", "vars: { name: out }");
     for (line, code) in [("1\n", 0), ("{\n", 1), ("2\n", 0)] {
         agent.append("in.txt", line);
         assert_eq!(step(&foreground(&agent, code, &[]), "copy")["outputs"]["read"], 1);

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use weirgate_core::expr::Insertion;
 use weirgate_core::registry::Role;
-use weirgate_core::settings::{self, Finding, Findings, Node, Scope, Shape, Span, Unset};
+use weirgate_core::settings::{self, Finding, Findings, Node, Reach, Scope, Shape, Span, Unset};
 use weirgate_core::{Clock, Map, Record, RunId, Template, Text};
 use weirgate_engine::plan::Limits;
 use weirgate_engine::{Plan, RunStatus};
@@ -74,21 +74,19 @@ fn is_of_run(variable: &str) -> bool {
     variable.contains('.')
 }
 
-fn template_of(variable: &str) -> Result<Template, String> {
-    format!("{{{{ {variable} }}}}").parse()
+fn template_of(variable: &str, surroundings: &Surroundings) -> (Result<Template, String>, Reach) {
+    Scope::new(&surroundings.config.device()).enter(|| format!("{{{{ {variable} }}}}").parse())
 }
 
 /// A value can land in a path, a glob or a statement, so it must be one plain word.
-fn plain_value(variable: &str, scope: &Record) -> Result<String, String> {
+fn plain_value(variable: &str, scope: &Record, surroundings: &Surroundings) -> Result<String, String> {
     let mut value = String::new();
-    template_of(variable)?.render_vetted(
-        scope,
-        &mut value,
-        &|Insertion { text, from_content }| match is_plain(text) || !from_content {
+    template_of(variable, surroundings).0?.render_vetted(scope, &mut value, &|Insertion { text, from_content }| {
+        match is_plain(text) || !from_content {
             true => Ok(()),
             false => Err(NOT_PLAIN.into()),
-        },
-    )?;
+        }
+    })?;
     Ok(value)
 }
 
@@ -125,7 +123,7 @@ impl FlowStep {
     pub fn check(&self, surroundings: &Surroundings, findings: &mut Findings) -> Vec<(Text, Span)> {
         let mut uses = Vec::new();
         for (variable, span) in self.values() {
-            let (compiled, reach) = Scope::new(&surroundings.config.device()).enter(|| template_of(&variable));
+            let (compiled, reach) = template_of(&variable, surroundings);
             let names = reach.fields.iter().filter(|field| !field.name.starts_with("attr"));
             uses.extend(names.map(|field| (field.name.clone(), span.clone())));
             compiled.err().into_iter().for_each(|why| findings.push(Finding::error(&span, why.replace('\n', "; "))));
@@ -158,7 +156,8 @@ impl FlowStep {
     }
 
     pub fn preview(&self, scope: &Record, surroundings: &Surroundings) -> Result<String, String> {
-        let (_, findings) = self.plan(surroundings, &|name| (!reads_results(name)).then(|| plain_value(name, scope)));
+        let (_, findings) =
+            self.plan(surroundings, &|name| (!reads_results(name)).then(|| plain_value(name, scope, surroundings)));
         if findings.errors() > 0 {
             return Err(Remark::errors(&findings, &surroundings.config.redactor));
         }
@@ -168,7 +167,7 @@ impl FlowStep {
 
     pub async fn run(&self, attempt: &Attempt, outputs: &mut Map) -> Result<()> {
         let flows = &attempt.flows;
-        let (plan, findings) = attempt.within(|it| self.plan(it, &|name| Some(plain_value(name, &attempt.scope))));
+        let (plan, findings) = attempt.within(|it| self.plan(it, &|name| Some(plain_value(name, &attempt.scope, it))));
         let mut plan = plan.ok_or_else(|| anyhow!(Remark::errors(&findings, &flows.config.redactor)))?;
         let mut findings = Findings::default();
         plan.try_files(&flows.config.device(), &mut findings);
