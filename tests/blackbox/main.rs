@@ -22,6 +22,8 @@ mod operating;
 mod processing;
 mod provenance;
 mod reload;
+#[cfg(all(feature = "postgres", feature = "mysql"))]
+mod sql;
 mod storage;
 mod support;
 mod systemd;

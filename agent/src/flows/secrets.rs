@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use anyhow::{Context, Result};
-use weirgate_core::settings::{Node, Shape, SourceFile};
+use weirgate_core::settings::{Node, Shape, SourceFile, password_in_url};
 
 pub const HIDDEN: &str = "<hidden>";
 const SECRET_KEYS: [&str; 4] = ["password", "token", "secret", "authorization"];
@@ -75,6 +75,9 @@ fn written_out(file: &Arc<SourceFile>) -> Vec<(String, Range<usize>)> {
                     let is_from_outside = (text.contains("${") && !text.contains(":-")) || text.contains("{{");
                     found.extend((!is_from_outside && !value.is_null()).then(|| (path, value.span.bytes.clone())));
                 }
+                Shape::Scalar { text, .. } if key == "url" && (text == HIDDEN || password_in_url(text).is_some()) => {
+                    found.push((path, value.span.bytes.clone()));
+                }
                 // These are expressions on a record's fields.
                 _ if key == "fields" || key == "attributes" || key == "routes" => {}
                 _ => visit(value, &path, found),
@@ -125,6 +128,17 @@ mod tests {
         let restored = restore_secrets(&shown.replace("url: x", "url: yy"), &file).unwrap();
         assert_eq!(restored.text, text.replace("url: x", "url: yy"));
         assert!(restore_secrets(&shown.replace("b:", "d:"), &file).is_err());
+    }
+
+    #[test]
+    fn a_url_is_hidden_only_if_its_password_is_written_out() {
+        let file = |url: &str| SourceFile::new("", format!("db: {{ url: '{url}' }}"));
+        let secret = file("postgres://${USER:-me}:p@ss@${HOST}/plant");
+        assert_eq!(hide_secrets(&secret), "db: { url: <hidden> }");
+        assert_eq!(restore_secrets(&hide_secrets(&secret), &secret).unwrap().text, secret.text);
+        for open in ["mysql://me:${PASSWORD}@db/plant", "mysql://${USER:-me}@db:3306/plant", "http://hq:80/a?to=b@c"] {
+            assert_eq!(first_written_secret(&file(open)), None, "{open}");
+        }
     }
 
     #[test]

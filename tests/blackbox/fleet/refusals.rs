@@ -129,6 +129,10 @@ fn a_pushed_flow_reaches_only_the_files_and_variables_that_the_device_allows() {
         (tagged("${TOKEN}"), "allow.env"),
         (tagged("a").replace("out.txt", "other.txt"), "allow.files"),
         (tagged("a").replace("out.txt", "agent.yaml"), "agent's own"),
+        #[cfg(feature = "sql")]
+        (through("type: sql_out, table: t, url: 'sqlite://other.db'"), "allow.files"),
+        #[cfg(feature = "sql")]
+        (through("type: sql_out, table: t, url: 'sqlite://data/queues.db'"), "agent's own"),
     ] {
         assert!(fleet.push_in_vain(&flow, &[]).contains(cause), "{cause}");
         assert!(fleet.push_ending(1, &flow, &["--dry-run"]).to_string().contains(cause), "{cause}");

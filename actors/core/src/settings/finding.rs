@@ -115,7 +115,8 @@ impl fmt::Display for Finding {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let (line, column) = self.span.line_and_column();
         let skipped = column.saturating_sub(SHOWN_AROUND);
-        let letters = self.span.file.text.lines().nth(line - 1).unwrap_or_default().chars().skip(skipped);
+        let whole = without_passwords(self.span.file.text.lines().nth(line - 1).unwrap_or_default());
+        let letters = whole.chars().skip(skipped);
         let text: String = letters.take(2 * SHOWN_AROUND).map(|it| if it.is_control() { ' ' } else { it }).collect();
         let marked = self.span.text().lines().next().unwrap_or_default().trim_end();
         let width = marked.chars().count().clamp(1, SHOWN_AROUND);
@@ -129,6 +130,29 @@ impl fmt::Display for Finding {
         }
         Ok(())
     }
+}
+
+/// Where a password is written out in `scheme://user:password@host`. One that a variable gives is not.
+pub fn password_in_url(url: &str) -> Option<Range<usize>> {
+    let (start, end) = (url.find("://")? + 3, url.rfind('@')?);
+    let login = url.get(start..end)?;
+    let colon = login.match_indices(':').find(|(at, _)| login[..*at].rfind("${") <= login[..*at].rfind('}'))?.0;
+    let password = &login[colon + 1..];
+    // An `@` may also stand in the path of a web address.
+    let is_port =
+        url[..start].contains("http") && password.split_once('/').is_some_and(|(port, _)| port.parse::<u16>().is_ok());
+    (!is_port && !password.is_empty() && (!password.contains("${") || password.contains(":-")))
+        .then_some(start + colon + 1..end)
+}
+
+/// Keeps every column where it is.
+fn without_passwords(line: &str) -> String {
+    let mut shown = String::new();
+    for word in line.split_inclusive(' ') {
+        let password = password_in_url(word).unwrap_or_default();
+        shown.extend(word.char_indices().map(|(at, letter)| if password.contains(&at) { '*' } else { letter }));
+    }
+    shown
 }
 
 /// In the order of the file, each once.

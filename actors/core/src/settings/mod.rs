@@ -10,7 +10,7 @@ pub use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
-pub use self::finding::{Finding, Findings, Severity, SourceFile, Span, suggest};
+pub use self::finding::{Finding, Findings, Severity, SourceFile, Span, password_in_url, suggest};
 pub use self::scope::{Reach, Scope};
 pub use self::types::{ByteSize, FilePath, Period, Program, Secret, parse_text};
 pub use self::yaml::{Node, Shape, Unset};
