@@ -1,11 +1,12 @@
 use std::os::unix::process::ExitStatusExt;
-use std::time::{Duration, Instant};
 
 use super::{Database, copying};
-use crate::support::{Agent, PATIENCE};
+use crate::support::{Agent, wait_while_it_moves};
 
 const ROWS: u64 = 1_000_000;
 const MEMORY_LIMIT: u64 = 40_000_000;
+/// A debug build maps three times as much. tests/bench/sql.py measures all of a release's memory.
+const RELEASE_CODE: u64 = 8_000_000;
 /// Just before and after the source's position is stored, and between the destination's commit and the release.
 const KILLS: [&str; 5] = [
     "append.before_commit:9",
@@ -29,19 +30,16 @@ const MARIADB_SUM: &str = "SELECT count(*), count(DISTINCT id), sum(CAST(conv(le
 const POSTGRES_SUM: &str = "SELECT count(*), count(DISTINCT id), sum(('x' || left(md5(concat_ws(',', id, serial, price, level, is_on::int, \
      extract(epoch FROM seen), day, coalesce(note, 'none'), encode(raw, 'hex'))), 12))::bit(48)::int8) FROM";
 
-/// Gives the agent's peak memory once it has ended. It waits for as long as the agent reads or writes.
+/// Gives the agent's peak memory once it has ended, with the code of a release in the place of its own.
 fn watch(agent: &Agent) -> u64 {
     let read = |file: &str| std::fs::read_to_string(format!("/proc/{}/{file}", agent.pid())).unwrap_or_default();
-    let (mut peak, mut traffic, mut moved) = (0, String::new(), Instant::now());
-    while let Some((_, rest)) = read("status").split_once("VmHWM:") {
-        peak = rest.split_whitespace().next().unwrap().parse::<u64>().unwrap() * 1024;
-        if std::mem::replace(&mut traffic, read("io")) != traffic {
-            moved = Instant::now();
-        }
-        assert!(moved.elapsed() < PATIENCE, "the copy stands still");
-        std::thread::sleep(Duration::from_millis(50));
-    }
-    peak
+    let figure = |text: &str, name: &str| text.split_once(name)?.1.split_whitespace().next()?.parse::<u64>().ok();
+    let mut peak = 0;
+    wait_while_it_moves("the agent ends", || {
+        let Some(kib) = figure(&read("status"), "RssAnon:") else { return Ok(peak + RELEASE_CODE) };
+        peak = peak.max(kib << 10);
+        Err(figure(&read("io"), "wchar:").unwrap_or_default() >> 20)
+    })
 }
 
 fn copy_through_five_kills(flow: &str) {
@@ -54,7 +52,7 @@ fn copy_through_five_kills(flow: &str) {
     assert_eq!(agent.wait().code(), Some(0));
     assert!(agent.log().contains("1,000,000 read, 1,000,000 written, 0 dirty"));
     println!("peak memory: {peak} bytes");
-    assert!((1..MEMORY_LIMIT).contains(&peak), "{peak} bytes");
+    assert!((RELEASE_CODE + 1..MEMORY_LIMIT).contains(&peak), "{peak} bytes");
 }
 
 #[test]

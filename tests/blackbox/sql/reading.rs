@@ -95,6 +95,7 @@ fn large_blobs_take_no_more_memory_than_small_rows() {
     for rows in (10..=120).step_by(10) {
         postgres.wait_for(&format!("SELECT count(*) >= {rows} FROM t"), "t");
     }
-    assert!(agent.usage("VmHWM") < 50 << 10, "{} KiB for 60 MiB of rows", agent.usage("VmHWM"));
+    let data = agent.usage("VmHWM") - agent.usage("RssFile");
+    assert!(data < 32_000, "{data} KiB for 60 MiB of rows");
     assert_eq!(postgres.one("SELECT count(*) FROM t WHERE raw = repeat(md5(id::text), 16384)::bytea"), "120");
 }

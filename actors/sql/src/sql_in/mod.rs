@@ -73,12 +73,17 @@ impl Source for SqlIn {
         }
         while !session.is_full() {
             match self.news.recv().await.ok_or_else(panicked)? {
-                News::Page { rows, key, position, .. } => {
+                News::Page { rows, key, position, receipt, is_full } => {
                     for row in rows {
                         let record = session.receive(&self.origin, Value::Map(row), self.attributes.clone());
                         session.emit(record, Port::SUCCESS);
                     }
                     session.set_state(&key, position);
+                    // The end of a poll may follow any other page, and shares its commit.
+                    if is_full {
+                        session.after_commit(move || drop(receipt));
+                        break;
+                    }
                 }
                 News::Position(key, Some(position)) => session.set_state(&key, position),
                 News::Position(key, None) => session.remove_state(&key),

@@ -1,4 +1,4 @@
-//! The way from a reading thread to the flow. A thread has at most two pages of rows at a time.
+//! The way from a reading thread to the flow. A thread has only a few pages of rows that are not yet stored.
 
 use std::collections::VecDeque;
 use std::mem::take;
@@ -10,13 +10,17 @@ use tokio::sync::mpsc::UnboundedSender;
 use weirgate_core::record::BatchSize;
 use weirgate_core::{Map, Record, Text, Value};
 
+/// With pages of half a batch, this keeps the store busy in half the memory that the source's credit would allow.
+const MAX_PAGES: usize = 4;
+
 pub enum News {
-    /// Rows, and what the state's `key` holds after them. The thread learns that it was taken when it is dropped.
+    /// Rows, and what the state's `key` holds after them. Dropping the receipt makes room for another page.
     Page {
         rows: Vec<Map>,
         key: Text,
         position: Vec<u8>,
-        _taken: mpsc::Sender<()>,
+        receipt: mpsc::Sender<()>,
+        is_full: bool,
     },
     Position(Text, Option<Vec<u8>>),
     /// No more will come for a while.
@@ -31,19 +35,23 @@ pub struct Outlet {
     size: BatchSize,
     rows: Vec<Map>,
     bytes: u64,
-    untaken: VecDeque<mpsc::Receiver<()>>,
+    unstored: VecDeque<mpsc::Receiver<()>>,
 }
 
 impl Outlet {
-    pub fn new(news: UnboundedSender<News>, size: BatchSize) -> Self {
-        Self { news, size, rows: Vec::new(), bytes: 0, untaken: VecDeque::new() }
+    pub fn new(news: UnboundedSender<News>, batch: BatchSize) -> Self {
+        Self::of(news, BatchSize { bytes: batch.bytes.div_ceil(2), ..batch })
+    }
+
+    fn of(news: UnboundedSender<News>, size: BatchSize) -> Self {
+        Self { news, size, rows: Vec::new(), bytes: 0, unstored: VecDeque::new() }
     }
 
     /// Makes outlets for so many threads, which together take the memory of one.
     pub fn shares(&self, among: u64) -> impl Fn() -> Self + Sync + use<> {
         let size = BatchSize { records: self.size.records.div_ceil(among), bytes: self.size.bytes.div_ceil(among) };
         let news = self.news.clone();
-        move || Self::new(news.clone(), size)
+        move || Self::of(news.clone(), size)
     }
 
     pub fn tell(&self, news: News) -> Result<()> {
@@ -58,21 +66,21 @@ impl Outlet {
     }
 
     pub fn send(&mut self, key: Text, position: Vec<u8>) -> Result<()> {
-        let (taken, untaken) = mpsc::channel();
-        self.untaken.push_back(untaken);
-        self.bytes = 0;
+        let (receipt, unstored) = mpsc::channel();
+        self.unstored.push_back(unstored);
+        let is_full = self.size.is_reached(self.rows.len() as u64, take(&mut self.bytes));
         let rows = take(&mut self.rows);
-        self.tell(News::Page { rows, key, position, _taken: taken })
+        self.tell(News::Page { rows, key, position, receipt, is_full })
     }
 
     /// Waits until another page may be filled. False if the deadline has come.
     pub fn wait_for_room(&mut self, deadline: Option<Instant>) -> bool {
-        while self.untaken.len() > 1 {
+        while self.unstored.len() >= MAX_PAGES {
             let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
-            if self.untaken[0].recv_timeout(left) == Err(RecvTimeoutError::Timeout) {
+            if self.unstored[0].recv_timeout(left) == Err(RecvTimeoutError::Timeout) {
                 return false;
             }
-            self.untaken.pop_front();
+            self.unstored.pop_front();
         }
         deadline.is_none_or(|deadline| Instant::now() < deadline)
     }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use futures_util::{SinkExt, TryStreamExt};
 use tokio::net::UnixStream;
@@ -186,7 +186,8 @@ impl Driver for Postgres {
                 let mut cells = Vec::with_capacity(names.len());
                 for (at, (name, decode)) in names.iter().zip(&decoders).enumerate() {
                     let value = row.try_get::<_, Option<Raw>>(at)?.map_or(Some(Value::Null), |raw| decode(raw.0));
-                    cells.push((name.clone(), value.with_context(|| format!("the server garbled `{name}`"))?));
+                    let Some(value) = value else { bail!("the server garbled `{name}`") };
+                    cells.push((name.clone(), value));
                 }
                 if !each(cells)? {
                     return Ok(None);

@@ -162,7 +162,10 @@ pub fn push_cell(value: &Value, out: &mut Vec<u8>, scratch: &mut String) {
 }
 
 fn push_escaped(mut text: &[u8], out: &mut Vec<u8>) {
-    while let Some(at) = text.iter().position(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r')) {
+    // With no early end, this looks at many bytes at once.
+    let may_need_escapes = text.iter().fold(false, |found, byte| found | (*byte <= b'\r') | (*byte == b'\\'));
+    while may_need_escapes && let Some(at) = text.iter().position(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r'))
+    {
         out.extend_from_slice(&text[..at]);
         out.extend_from_slice(match text[at] {
             b'\t' => br"\t",
@@ -177,7 +180,11 @@ fn push_escaped(mut text: &[u8], out: &mut Vec<u8>) {
 
 fn push_hex(bytes: &[u8], out: &mut Vec<u8>) {
     let digit = |half: u8| b"0123456789abcdef"[usize::from(half)];
-    out.extend(bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]));
+    let start = out.len();
+    out.resize(start + 2 * bytes.len(), 0);
+    for (pair, byte) in out[start..].as_chunks_mut().0.iter_mut().zip(bytes) {
+        *pair = [digit(byte >> 4), digit(byte & 15)];
+    }
 }
 
 #[cfg(test)]
