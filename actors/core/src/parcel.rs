@@ -81,6 +81,15 @@ impl Parcel {
         (self.round.wake_shell)();
     }
 
+    /// Takes the outcomes from a writing thread. If it succeeded, each record that has none counts as delivered.
+    pub fn conclude(self, outcomes: Vec<Option<Outcome>>, has_succeeded: bool) {
+        let rest = has_succeeded.then_some(Outcome::Delivered);
+        for (slot, outcome) in self.slip.outcomes.borrow_mut().iter_mut().zip(outcomes) {
+            *slot = outcome.or_else(|| rest.clone());
+        }
+        (self.round.wake_shell)();
+    }
+
     /// A sink that keeps parcels must send nothing more from a recalled one, or order would break.
     pub fn is_recalled(&self) -> bool {
         self.round.is_recalled()

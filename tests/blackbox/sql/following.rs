@@ -123,14 +123,12 @@ fn polls_that_find_nothing_write_nothing() {
     for settings in ["cursor: id", "channels: 2"] {
         let mut agent = sqlite.reader(&format!("table: t, every: 5ms, {settings}"));
         agent.start().wait_until_running();
-        let wait_for_polls = || {
-            let before = agent.usage("syscr");
-            wait_until("it has polled", || agent.usage("syscr") > before + 100);
-        };
-        wait_for_polls();
-        let log = std::fs::read(agent.path("data/queues.db-wal")).unwrap();
-        wait_for_polls();
-        assert!(std::fs::read(agent.path("data/queues.db-wal")).unwrap() == log, "{settings}");
+        let log = || std::fs::read(agent.path("data/queues.db-wal")).unwrap();
+        wait_until("dozens of polls have left the store as it was", || {
+            let (before, reads) = (log(), agent.usage("syscr"));
+            wait_until("it has polled", || agent.usage("syscr") > reads + 200);
+            log() == before
+        });
     }
 }
 

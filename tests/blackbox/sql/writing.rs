@@ -170,9 +170,9 @@ fn readings_reach_postgres_through_two_agents_as_one_row_each_through_kills_of_b
     ];
     let mut agents = [recipe("envelopes-gateway.yaml", &outward), recipe("envelopes-to-postgres.yaml", &inward)]
         .map(|it| Agent::new(&it));
-    for (agent, broker) in agents.iter_mut().zip([&field, &hub]) {
+    for (agent, (broker, filter)) in agents.iter_mut().zip([(&field, "sensors/#"), (&hub, "up/+")]) {
         agent.start();
-        wait_until("it has subscribed", || broker.log().contains("Sending SUBACK"));
+        wait_until("it has subscribed", || broker.log().contains(filter));
     }
     let mut sensor = field.peer();
     for round in 0..ROUNDS {

@@ -36,11 +36,7 @@ impl Worker {
         let (reply, replied) = oneshot::channel();
         _ = self.0.send((parcel.records().to_vec(), reply));
         let (outcomes, result) = replied.await.map_err(|_| anyhow!("the writing thread panicked"))?;
-        for (index, outcome) in outcomes.into_iter().enumerate() {
-            if let Some(outcome) = outcome.filter(|outcome| result.is_err() || *outcome != Outcome::Delivered) {
-                parcel.settle(index, outcome);
-            }
-        }
-        result.map(|()| parcel.deliver_rest())
+        parcel.conclude(outcomes, result.is_ok());
+        result
     }
 }

@@ -30,9 +30,10 @@ const SESSION: &str =
 /// MariaDB and MySQL each read only their own of the comments.
 const READING: &str = "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED, READ ONLY; \
                        SET sql_select_limit = 18446744073709551615 /*M! , max_statement_time = 0 */ /*!50708 , max_execution_time = 0 */";
-/// Otherwise the server cuts what does not fit, and numbers a row whose key is 0.
-const WRITING: &str =
-    "SET sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES', 'NO_AUTO_VALUE_ON_ZERO')";
+/// Otherwise the server cuts what does not fit, and numbers a row whose key is 0. A transaction whose link has
+/// died would keep its locks for hours.
+const WRITING: &str = "SET sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES', 'NO_AUTO_VALUE_ON_ZERO') \
+     /*M!100300 , idle_transaction_timeout = 120 */";
 
 /// Faults of a row whose SQLSTATE does not say so: too large, cut, no default, wrong value, no partition, a check.
 const REFUSALS: [u16; 8] = [1118, 1265, 1364, 1366, 1411, 1526, 3819, 4025];

@@ -26,7 +26,8 @@ const POSTGRES_OPEN: &str = "SELECT 'process ' || pid || ' (' || virtualxid || '
      UNION ALL SELECT 'prepared transaction ' || gid FROM pg_prepared_xacts WHERE database = current_database()";
 /// A statement has its `NOW()` while it waits for a lock. What has been written shows in [`committed_part`].
 const MYSQL_OPEN: &str = "SELECT CONCAT('connection ', id) FROM information_schema.processlist \
-     WHERE command IN ('Query', 'Execute', 'Bulk_execute') AND id <> CONNECTION_ID() AND info NOT LIKE 'SELECT %'";
+     WHERE command IN ('Query', 'Execute', 'Bulk_execute') AND id <> CONNECTION_ID() AND info NOT LIKE 'SELECT %' \
+     AND coalesce(db, DATABASE()) = DATABASE()";
 
 struct Horizon {
     place: Vec<Value>,

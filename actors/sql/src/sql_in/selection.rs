@@ -97,7 +97,7 @@ impl Selection {
             is_unique,
             trusts_place: is_unique || cursor.is_some() && !key.is_empty(),
             fingerprint: stable_hash(&(
-                settings.table.as_ref().map(|it| &it.name),
+                settings.table.as_ref().map(ToString::to_string),
                 Vec::from_iter(order.iter().map(name)),
                 narrowing,
             )),

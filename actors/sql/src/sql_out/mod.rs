@@ -11,7 +11,7 @@ use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
 use tokio::sync::oneshot;
-use weirgate_core::{Context, Outcome, Parcel, Sink, Text};
+use weirgate_core::{Context, Parcel, Sink, Text};
 
 use self::settings::SqlOutSettings;
 use self::writer::{Order, Writer};
@@ -50,12 +50,8 @@ impl Sink for SqlOut {
         _ = self.orders.send(Order::Write { first: parcel.first_offset(), records: parcel.records().to_vec(), reply });
         let settled = async move {
             let (outcomes, result) = replied.await.map_err(|_| panicked())?;
-            for (at, outcome) in outcomes.into_iter().enumerate() {
-                if let Some(outcome) = outcome.filter(|outcome| result.is_err() || *outcome != Outcome::Delivered) {
-                    parcel.settle(at, outcome);
-                }
-            }
-            result.map(|()| parcel.deliver_rest())
+            parcel.conclude(outcomes, result.is_ok());
+            result
         };
         if !std::mem::replace(&mut self.has_written, true) {
             return settled.await;

@@ -30,7 +30,9 @@ use crate::worker::Stop;
 const COPY_PIECE: usize = 16 << 10;
 const MAX_PREPARED: usize = 64;
 
-const SESSION: &str = "SET TimeZone = 'UTC'; SET DateStyle = 'ISO'; SET extra_float_digits = 3;";
+/// Without the probes, a transaction whose link has died would keep its locks for hours.
+const SESSION: &str = "SET TimeZone = 'UTC'; SET DateStyle = 'ISO'; SET extra_float_digits = 3; \
+                       SET tcp_keepalives_idle = 60; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 6;";
 /// A read lasts as long as the flow takes to accept its rows.
 const READING: &str =
     "SET default_transaction_read_only = on; SET statement_timeout = 0; SET synchronize_seqscans = off";
