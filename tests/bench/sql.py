@@ -64,7 +64,7 @@ def serving(folder: Path, setup: str, command: str, probe: str) -> Iterator[int]
     subprocess.run(setup.split(), check=True, **quiet)
     with subprocess.Popen(command.split(), **quiet) as process:
         try:
-            while subprocess.run(probe, shell=True, input=b"", capture_output=True).returncode != 0:
+            while subprocess.run(probe, shell=True, input=b"", capture_output=True, check=False).returncode != 0:
                 if process.poll() is not None:
                     sys.exit(f"this has failed: {command}")
                 time.sleep(0.1)

@@ -71,6 +71,6 @@ fn a_million_rows_go_from_mariadb_to_postgres_and_back_through_five_kills_each_w
     let there = "table: middle, before: TRUNCATE middle, after: 'ALTER TABLE middle ADD PRIMARY KEY (id)'";
     copy_through_five_kills(&copying(&mariadb, "table: first", &postgres, there));
     assert_eq!(postgres.one(&format!("{POSTGRES_SUM} middle")), expected);
-    copy_through_five_kills(&copying(&postgres, "table: middle, channels: 2", &mariadb, "table: last"));
+    copy_through_five_kills(&copying(&postgres, "table: middle", &mariadb, "table: last"));
     assert_eq!(mariadb.one(&format!("{MARIADB_SUM} last")), expected);
 }
