@@ -73,6 +73,12 @@ pub fn set_level(level: Level) {
     callsite::rebuild_interest_cache();
 }
 
+/// The first bytes of a text, with a mark if there were more.
+pub fn beginning(text: &str, bytes: usize) -> String {
+    let end = text.floor_char_boundary(bytes);
+    format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })
+}
+
 /// Cuts the middle out of a very long line. Secrets must be hidden first, as half of one is not recognised.
 pub fn shortened(line: &str) -> String {
     let head = line.floor_char_boundary(SHOWN_OF_EACH_END);

@@ -217,6 +217,7 @@ fn wrong_limits_are_refused_with_their_cause() {
         (PARSING, "error_share: 101%", "`101%` is not a percentage"),
         (PARSING, "records_per_second: 0", "flow.yaml:6:31"),
         (PARSING, "bytes_per_second: 0", "nothing would ever be read"),
+        (PARSING, "outage: 0s", "would give up"),
         (PARSING, "error: 3", "did you mean `errors`"),
         (&stream, "errors: 3", "`limits` are for a job, and `lines` never ends"),
     ] {

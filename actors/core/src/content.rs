@@ -27,6 +27,14 @@ impl Content {
         }
     }
 
+    /// Its size as it leaves the agent. For a value that takes writing it out, and is far less than [`Self::size`].
+    pub fn sent_size(&self) -> u64 {
+        match self {
+            Self::Value(value) => json::to_vec(value).len() as u64,
+            other => other.size(),
+        }
+    }
+
     /// Appends the content as it leaves the agent: a value as compact JSON, anything else byte for byte.
     /// A file is read whole, so check [`Self::size`] first.
     pub fn write_to(&self, out: &mut Vec<u8>) -> io::Result<()> {

@@ -16,6 +16,7 @@ use weirgate_store::Key;
 use weirgate_store::provenance::{Entry, Member, Provenance, Query, Replay, StoredCopy};
 
 use super::{Commands, NotFound, QueuedRecord, WrongCall};
+use crate::logging::beginning;
 
 const MAX_HITS: usize = 1000;
 const PREVIEW_BYTES: u64 = 200;
@@ -142,9 +143,7 @@ fn start_of(content: &Content, bytes: u64) -> String {
     let mut start = Vec::new();
     // What cannot be read shows as empty; `show` names the file.
     _ = content.reader().and_then(|reader| reader.take(bytes + 1).read_to_end(&mut start));
-    let text = String::from_utf8_lossy(&start);
-    let end = text.floor_char_boundary(bytes as usize);
-    format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })
+    beginning(&String::from_utf8_lossy(&start), bytes as usize)
 }
 
 fn texts(ids: &[RecordId]) -> Vec<String> {

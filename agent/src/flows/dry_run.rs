@@ -11,6 +11,7 @@ use weirgate_store::DEAD_LETTERS;
 
 use super::{Destinations, Difference};
 use crate::config::Config;
+use crate::logging::beginning;
 
 const EXAMPLES: usize = 5;
 const OUTPUTS_SHOWN: usize = 5;
@@ -68,11 +69,7 @@ impl DryRun {
         let sources = candidate.steps.iter().filter(|step| step.role == Role::Source).map(|step| step.name.clone());
         let (sources, untried) = sources.partition(has_input);
         let mut run = Self { difference: Difference::between(running, candidate), sources, untried, ..Self::default() };
-        let shown = |text: &str| {
-            let text = config.redactor.apply(text);
-            let end = text.floor_char_boundary(BYTES_SHOWN);
-            format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })
-        };
+        let shown = |text: &str| beginning(&config.redactor.apply(text), BYTES_SHOWN);
         let abridge = |outputs: Vec<Output>| {
             let show = |it: Output| Output { detail: shown(&it.detail), content: shown(&it.content), ..it };
             outputs.into_iter().take(OUTPUTS_SHOWN).map(show).collect()

@@ -29,6 +29,9 @@ impl Settings for Limits {
         if self.bytes_per_second == Some(ByteSize(0)) {
             objections.error("bytes_per_second", "nothing would ever be read", "leave it out for no limit");
         }
+        if self.outage.is_some_and(|outage| outage.0.is_zero()) {
+            objections.error("outage", "the job would give up while it connects", "write a time such as 30s, or 365d");
+        }
     }
 }
 

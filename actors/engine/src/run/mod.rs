@@ -7,7 +7,6 @@
 mod ledger;
 mod pacer;
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -47,7 +46,8 @@ impl Run {
             Some(run) => run,
             None if plan.is_job() => Self::fresh(false),
             None => {
-                let id = BuildHasherDefault::<DefaultHasher>::new().hash_one((store.origin(), plan.flow.as_str()));
+                // Not by the standard hasher, which may change with an upgrade.
+                let id = plan.flow.bytes().fold(store.origin(), |id, byte| id.wrapping_mul(257) ^ u64::from(byte));
                 return Ok(Self { id: RunId(id), is_repeatable: false });
             }
         };

@@ -5,8 +5,8 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
+use weirgate_core::Record;
 use weirgate_core::record::BatchSize;
-use weirgate_core::{Content, Record};
 
 use crate::plan::Limits;
 
@@ -48,18 +48,8 @@ impl Pacer {
         if self.is_unlimited() {
             return;
         }
-        let (mut count, mut bytes, mut json) = (0, 0, Vec::new());
-        for record in records {
-            count += 1;
-            json.clear();
-            // A value's size is what it takes in memory, which is several times what it takes on a wire.
-            bytes += match &record.content {
-                value @ Content::Value(_) if self.bytes.is_some() => {
-                    value.write_to(&mut json).map_or(0, |()| json.len() as u64)
-                }
-                content => content.size(),
-            };
-        }
+        let size = |record: &Record| self.bytes.map_or(0, |_| record.content.sent_size());
+        let (count, bytes) = records.fold((0, 0), |(count, bytes), record| (count + 1, bytes + size(record)));
         let seconds = |amount: u64, rate: Option<u64>| rate.map_or(0.0, |rate| amount as f64 / rate as f64);
         let cost = Duration::from_secs_f64(seconds(count, self.records).max(seconds(bytes, self.bytes)));
         self.due.set(Instant::now().max(self.due.get() + cost));

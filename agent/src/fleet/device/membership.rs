@@ -241,6 +241,5 @@ pub(super) fn put(path: &Path, content: &[u8]) -> Result<()> {
 }
 
 pub(super) fn abridged(text: &str) -> String {
-    let end = text.floor_char_boundary(REASON_BYTES);
-    format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })
+    crate::logging::beginning(text, REASON_BYTES)
 }

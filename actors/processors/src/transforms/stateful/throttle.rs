@@ -8,7 +8,7 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use weirgate_core::settings::Objections;
-use weirgate_core::{ByteSize, Content, Moment, Period, Port, Record, Session, Settings, Transform, json};
+use weirgate_core::{ByteSize, Moment, Period, Port, Record, Session, Settings, Transform};
 
 use super::check_period;
 use super::rule::{decode, encode};
@@ -65,10 +65,7 @@ impl ThrottleSettings {
     }
 
     fn cost(&self, record: &Record) -> i128 {
-        let size = match &record.content {
-            Content::Value(value) if self.bytes.is_some() => json::to_vec(value).len() as u64,
-            other => other.size(),
-        };
+        let size = self.bytes.map_or(0, |_| record.content.sent_size());
         self.interval().max(self.time_for(size, self.bytes.map(|bytes| bytes.0)))
     }
 
