@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use weirgate_core::Clock;
 
-use crate::folder::create_private;
+use crate::folder::{create_private, sync_folder};
 
 const REPORT: &str = "report.txt";
 const LINES_SHOWN: usize = 10;
@@ -35,7 +35,10 @@ impl Damage {
         let append = || {
             create_private(folder)?;
             let mut report = File::options().create(true).append(true).open(folder.join(REPORT))?;
-            writeln!(report, "{:.0} {what}", self.clock.now())
+            report.write_all(format!("{:.0} {what}\n", self.clock.now()).as_bytes())?;
+            // The loss survives a power cut, so its report must too.
+            report.sync_data()?;
+            sync_folder(folder)
         };
         if let Err(error) = append() {
             tracing::error!("cannot write to {}: {error}", folder.display());

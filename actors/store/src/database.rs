@@ -14,6 +14,7 @@ use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 use weirgate_core::Text;
 
 use crate::format::{self, Body, Row};
+use crate::pages::{self, Checksums};
 use crate::{Key, Quota, failpoint};
 
 pub const PAGE_BYTES: u64 = 4096;
@@ -146,12 +147,13 @@ impl Database {
             // The log takes the database's permissions.
             File::options().create(true).append(true).mode(0o600).open(path)?;
         }
-        let connection = path.map_or_else(Connection::open_in_memory, Connection::open)?;
+        let connection = path.map_or_else(Connection::open_in_memory, |path| pages::open(path, Checksums::Verified))?;
         connection.set_prepared_statement_cache_capacity(64);
         // The folder's lock keeps others out, and exclusive mode spares the shared-memory file.
         connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
         let version = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
         if version == 0 {
+            pages::leave_room_for_checksums(&connection);
             connection.execute_batch(&format!("PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL"))?;
         }
         connection.execute_batch(&format!(

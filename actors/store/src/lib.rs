@@ -10,7 +10,9 @@ pub mod failpoint;
 mod folder;
 mod format;
 mod key;
+mod log;
 mod messages;
+mod pages;
 pub mod provenance;
 mod queues;
 mod quota;
@@ -33,6 +35,13 @@ pub use self::messages::*;
 use self::provenance::Provenance;
 use self::queues::Queues;
 pub use self::quota::{QueueSpec, Quota, StorageSettings, WhenFull};
+
+/// For `tests/fuzz`.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::format::{Body, VERSION, decode_records, encode_records, ids_with, open};
+    pub use crate::provenance::format::{decode_events, encode_events};
+}
 
 /// Declares messages that are answered, if at all, through a channel they carry: actix skips a handler whose
 /// own reply future was dropped, and a commit must never be skipped.

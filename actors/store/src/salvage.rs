@@ -10,12 +10,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rusqlite::types::Value;
-use rusqlite::{Connection, params_from_iter};
+use rusqlite::{Connection, ErrorCode, params_from_iter};
 
 use crate::damage::Damage;
-use crate::database::{self, Catalogue, Database, FILE_NAME, PAGE_BYTES, QUEUE_COLUMNS, Write};
+use crate::database::{self, Catalogue, Database, FILE_NAME, Fault, PAGE_BYTES, QUEUE_COLUMNS, Write};
 use crate::folder::sync_folder;
-use crate::{Quota, failpoint};
+use crate::pages::{self, Checksums};
+use crate::{Quota, failpoint, log};
 
 const DRAFT_NAME: &str = "salvaged.db";
 const ROWS_A_COMMIT: u64 = 64;
@@ -32,35 +33,40 @@ pub fn resume(folder: &Path) -> io::Result<()> {
 /// The database must be closed.
 pub fn replace(folder: &Path, quota: &Quota, damage: &Damage, cause: &str) -> Result<()> {
     let (path, draft) = (folder.join(FILE_NAME), folder.join(DRAFT_NAME));
-    let log_of = |database: &Path| database.with_extension("db-wal");
-    _ = (fs::remove_file(&draft), fs::remove_file(log_of(&draft)));
+    _ = (fs::remove_file(&draft), fs::remove_file(log::path_of(&draft)));
     let (fresh, _) = Database::open(Some(&draft), quota).context("cannot create a new database")?;
-    let outcome = copy_all(&path, &fresh, &draft)
-        .unwrap_or_else(|error| format!("its records are lost, except any copied before this: {error}"));
-    _ = fresh.0.execute_batch("COMMIT");
+    let outcome = match copy_all(&path, &fresh, &draft) {
+        Err(Fault::Corrupt(cause)) => format!("its records are lost, except any copied before this: {cause}"),
+        // The disk is full or failing, and the next attempt may save them all.
+        copied => copied.context("cannot copy the damaged database")?,
+    };
+    if !fresh.0.is_autocommit() {
+        fresh.0.execute_batch("COMMIT").context("cannot write the new database")?;
+    }
     fresh.checkpoint().context("cannot write the new database")?;
     drop(fresh);
     failpoint::reach("salvage.before_move")?;
     let aside = damage.place_for(FILE_NAME)?;
-    _ = fs::rename(log_of(&path), log_of(&aside));
-    fs::rename(&path, &aside)?;
     damage.report(&format!("the database was damaged ({cause}) and is set aside as {}; {outcome}", aside.display()));
+    if log::path_of(&path).exists() {
+        fs::rename(log::path_of(&path), log::path_of(&aside))?;
+    }
+    fs::rename(&path, &aside)?;
     failpoint::reach("salvage.after_move")?;
     Ok(resume(folder)?)
 }
 
 /// Says what was saved and what is lost.
 fn copy_all(path: &Path, fresh: &Database, fresh_path: &Path) -> database::Result<String> {
-    let (old, roots) = match open_damaged(path).and_then(|old| Ok((old.roots(Catalogue::Schema)?, old))) {
-        Ok((roots, old)) => (old, roots),
-        Err(_) => {
+    let roots = match open_damaged(path, Checksums::Verified).and_then(|old| old.roots(Catalogue::Schema)) {
+        Err(Fault::Corrupt(_)) => {
             fresh.checkpoint()?;
             mend_first_page(path, fresh_path)?;
-            let old = open_damaged(path)?;
-            let roots = old.roots(Catalogue::Spare)?;
-            (old, roots)
+            open_damaged(path, Checksums::Ignored)?.roots(Catalogue::Spare)?
         }
+        roots => roots?,
     };
+    let old = open_damaged(path, Checksums::Ignored)?;
     _ = old.checkpoint();
     let mut copier = Copier { old: &old.0, fresh: &fresh.0, children: read_pointer_maps(path)?, rows: 0, gaps: 0 };
     fresh.0.execute_batch("BEGIN")?;
@@ -73,15 +79,15 @@ fn copy_all(path: &Path, fresh: &Database, fresh_path: &Path) -> database::Resul
         copier.copy_tree(&database::table(&queue), root)?;
     }
     let of_records = match (copier.rows, copier.gaps) {
-        (rows, 0) => format!("all {rows} rows that could be found were saved"),
+        (rows, 0) => format!("{rows} rows were saved, and what stood on a damaged page may be lost or sent again"),
         (rows, gaps) => format!("{rows} rows were saved, and the records in {gaps} unreadable places are lost"),
     };
     let of_state = "; positions or state are lost too, so records may be read or sent again";
     Ok(of_records + if is_state_whole { "" } else { of_state })
 }
 
-fn open_damaged(path: &Path) -> database::Result<Database> {
-    let old = Connection::open(path)?;
+fn open_damaged(path: &Path, checksums: Checksums) -> database::Result<Database> {
+    let old = pages::open(path, checksums)?;
     // A writable schema also makes SQLite read a file that is shorter than its header says.
     old.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA writable_schema = ON; PRAGMA cell_size_check = ON")?;
     Ok(Database(old))
@@ -92,7 +98,7 @@ fn mend_first_page(path: &Path, empty_database: &Path) -> io::Result<()> {
     const PAGE_COUNT: std::ops::Range<usize> = 28..32;
     let mut page = [0; PAGE_BYTES as usize];
     File::open(empty_database)?.read_exact_at(&mut page, 0)?;
-    // SQLite then goes by the size of the file.
+    // SQLite then goes by the size of the file. The checksum no longer fits, so nothing takes this for a sound page.
     page[PAGE_COUNT].fill(0);
     File::options().write(true).open(path)?.write_all_at(&page, 0)
 }
@@ -143,7 +149,10 @@ impl Copier<'_> {
 
     /// Copies until the old database fails. True if it got to the end.
     fn copy(&mut self, from: &str, to: &str, order: &str) -> database::Result<bool> {
-        let Ok(mut select) = self.old.prepare(&format!("SELECT * FROM {from} {order}")) else { return Ok(false) };
+        let mut select = match self.old.prepare(&format!("SELECT * FROM {from} {order}")) {
+            Ok(select) => select,
+            Err(error) => return stop_at(error),
+        };
         let columns = select.column_count();
         let blanks = vec!["?"; columns].join(",");
         let mut insert = self.fresh.prepare(&format!("INSERT OR IGNORE INTO {to} VALUES ({blanks})"))?;
@@ -151,7 +160,8 @@ impl Copier<'_> {
         loop {
             let row = match rows.next() {
                 Ok(Some(row)) => row,
-                end => return Ok(end.is_ok()),
+                Ok(None) => return Ok(true),
+                Err(error) => return stop_at(error),
             };
             let values = (0..columns).map(|at| row.get(at)).collect::<Result<Vec<Value>, _>>();
             let Some(values) = values.ok().filter(|values| is_sound(values)) else {
@@ -166,6 +176,11 @@ impl Copier<'_> {
             }
         }
     }
+}
+
+/// Only damage leaves a gap. A card that fails for now ends the attempt.
+fn stop_at(error: rusqlite::Error) -> database::Result<bool> {
+    if error.sqlite_error_code() == Some(ErrorCode::SystemIoFailure) { Err(error.into()) } else { Ok(false) }
 }
 
 /// Whether a row's columns have the types that reading it needs. Its body has a checksum of its own.

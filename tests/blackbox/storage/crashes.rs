@@ -112,6 +112,53 @@ fn a_write_that_fails_is_tried_again_and_takes_effect_once() {
     }
 }
 
+#[test]
+fn a_reload_while_a_write_is_in_doubt_does_not_read_its_lines_again() {
+    let flow = |keys: &str| draining_flow(keys, "").replace("follow: false", "follow: true");
+    let mut agent = Agent::new(&flow(""));
+    // The store tries the disk with this file before it repeats a write.
+    fs::create_dir_all(agent.path("data/probe.new")).unwrap();
+    agent.write("input", "one\n");
+    agent.start_with(&[("WEIRGATE_FAILPOINT", "append.before_commit:1:error")]);
+    wait_until("the write has failed", || !agent.status()["storage"]["problem"].is_null());
+    agent.write("flow.yaml", flow("max_line: 1 KiB"));
+    agent.json(&["reload"]);
+    fs::remove_dir(agent.path("data/probe.new")).unwrap();
+    agent.append("input", "two\n");
+    wait_until("both lines are out", || agent.read("output").ends_with("two\n"));
+    assert_eq!(agent.lines("output"), ["one", "two"]);
+}
+
+#[test]
+fn a_reload_while_the_database_cannot_be_read_goes_through_once_it_can() {
+    let flow = |output: &str| draining_flow("", "").replace("follow: false", "follow: true").replace("output", output);
+    let mut agent = Agent::new(&flow("first"));
+    agent.start_with(&[("WEIRGATE_FAILPOINT", "append.before_commit:1:error")]).wait_until_running();
+    let (database, aside) = (agent.path("data/queues.db"), agent.path("aside"));
+    fs::rename(&database, &aside).and_then(|()| fs::create_dir(&database)).unwrap();
+    agent.write("input", "one\n");
+    wait_until("the database is closed", || agent.log().contains("unable to open"));
+    agent.write("flow.yaml", flow("second").replace("[input]", "[input, more]"));
+    agent.signal(rustix::process::Signal::HUP);
+    wait_until("the reload waits", || agent.log().contains("cannot change the flow yet"));
+    // In one step, or the agent could make a new database in between.
+    let here = rustix::fs::CWD;
+    rustix::fs::renameat_with(here, &aside, here, &database, rustix::fs::RenameFlags::EXCHANGE).unwrap();
+    agent.append("input", "two\n");
+    wait_until("both lines are out", || agent.read("second").ends_with("two\n"));
+    assert_eq!(agent.lines("second"), ["one", "two"]);
+}
+
+/// The kernel may show pages of the log that a failed fsync has left off the disk.
+#[test]
+fn after_a_crash_nothing_rests_on_the_log_of_the_run_before() {
+    let mut agent = agent_with_input(&held_flow("", ""), &noise(10, 60));
+    agent.start().wait_until_queued("out", 10);
+    agent.kill().start().wait_until_running();
+    fs::remove_file(agent.kill().path("data/queues.db-wal")).unwrap();
+    assert_eq!(agent.queued("out"), 10);
+}
+
 /// Starts an agent with a fail point, and sends it one message.
 fn offer_one_message(failpoint: &str) -> (Agent, Packets) {
     let sender = MockBroker::new();

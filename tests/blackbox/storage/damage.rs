@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use super::*;
+use crate::support::Ran;
 
 const ROWS: usize = 40;
 const PAGE: u64 = 4096;
@@ -88,6 +89,78 @@ fn a_garbled_row_costs_only_its_own_records() {
 }
 
 #[test]
+fn a_changed_byte_that_hides_a_queue_or_its_rows_or_a_position_is_reported() {
+    let lines = noise(4000, 60);
+    let mut agent = agent_with_rows(&lines);
+    let sound = fs::read(agent.path("data/queues.db")).unwrap();
+    let find = |text: &[u8]| sound.windows(text.len()).position(|window| window == text).unwrap();
+    let is_leaf_of_rows = |page: &[u8]| page[0] == 0x0D && page[4] > 0 && page.len() == PAGE as usize;
+    let last_leaf = sound.chunks(PAGE as usize).rposition(is_leaf_of_rows).unwrap() * PAGE as usize;
+    let (queue_name, state_key, cell_count, format) = (find(b"main/out") + 7, find(b"tail/0"), last_leaf + 4, 63);
+    for at in [queue_name, state_key, cell_count, format] {
+        _ = (fs::remove_dir_all(agent.path("data")), fs::remove_file(agent.path("output")));
+        agent.write("data/queues.db", &sound);
+        database(&agent).0.write_all_at(&[sound[at] - 1], at as u64).unwrap();
+        let arrived = drain(&mut agent);
+        assert_most_survive(&arrived, &lines);
+        let is_harmless = at == cell_count && arrived.len() == lines.len();
+        assert!(is_harmless || agent.read("data/damaged/report.txt").contains("lost"), "at {at}");
+    }
+}
+
+#[test]
+fn damaged_state_is_reported_once() {
+    let mut agent = agent_with_backlog(&noise(10, 60));
+    fs::remove_file(agent.path("input")).unwrap();
+    let bytes = fs::read(agent.path("data/queues.db")).unwrap();
+    for (at, _) in bytes.windows(6).enumerate().filter(|(_, window)| window == b"tail/0") {
+        database(&agent).0.write_all_at(b"!", at as u64 + 20).unwrap();
+    }
+    (0..2).for_each(|_| _ = drain(&mut agent));
+    assert_eq!(agent.read("data/damaged/report.txt").matches("the state of source").count(), 1);
+}
+
+#[test]
+fn a_changed_byte_in_the_log_is_reported_and_a_torn_last_write_is_not() {
+    const FRAME: usize = 24 + PAGE as usize;
+    let mut agent = agent_with_input(&held_flow("", ""), &noise(10, 60));
+    agent.start().wait_until_queued("out", 10);
+    agent.append("input", "in a later commit\n");
+    agent.wait_until_queued("out", 11);
+    fs::remove_file(agent.kill().path("input")).unwrap();
+    let [file, log] = ["data/queues.db", "data/queues.db-wal"].map(|name| fs::read(agent.path(name)).unwrap());
+    let reports = |log: Vec<u8>| {
+        fs::remove_dir_all(agent.path("data")).unwrap();
+        agent.write("data/queues.db", &file);
+        agent.write("data/queues.db-wal", log);
+        agent.status()["storage"]["damage"].to_string()
+    };
+    let last = log.len() - FRAME;
+    for at in [0, 17, 100, last + 3, last + 9, last + 17, last + 22, last + 2000, log.len() - 1] {
+        let mut changed = log.clone();
+        changed[at] ^= 0x5A;
+        assert!(reports(changed).contains("log is damaged"), "at {at}");
+    }
+    let overwritten = |at: usize| [&log[..at], &[0xA5; 512], &log[at + 512..]].concat();
+    assert!(reports(overwritten(32 + FRAME / 2)).contains("log is damaged"));
+    for torn in [log.clone(), log[..last + 100].to_vec(), overwritten(last + 1024)] {
+        assert_eq!(reports(torn), "[]");
+    }
+}
+
+#[test]
+fn a_disk_that_fails_while_rows_are_being_saved_costs_none_of_them() {
+    let lines = noise(16_000, 200);
+    let mut agent = agent_with_rows(&lines);
+    truncate(&agent);
+    let script = r#"trap '' XFSZ; exec prlimit --fsize=200000 "$0" status --data-dir data"#;
+    let mut limited = std::process::Command::new("sh");
+    limited.args(["-c", script, env!("CARGO_BIN_EXE_weirgate")]).current_dir(agent.path(""));
+    assert!(Ran::of(&mut limited).stderr.contains("cannot copy the damaged database"));
+    assert_most_survive(&drain(&mut agent), &lines);
+}
+
+#[test]
 fn a_file_that_is_no_database_is_set_aside_and_the_device_keeps_its_id() {
     let mut agent = agent_with_backlog(&noise(10, 60));
     let id = agent.status()["id"].clone();
@@ -101,8 +174,13 @@ fn a_file_that_is_no_database_is_set_aside_and_the_device_keeps_its_id() {
 fn a_folder_from_a_newer_version_is_refused_and_left_alone() {
     let mut agent = agent_with_backlog(&noise(10, 60));
     let set_version = |agent: &Agent, version: u8| {
-        let database = rusqlite::Connection::open(agent.path("data/queues.db")).unwrap();
-        database.pragma_update(None, "user_version", version).unwrap();
+        const USER_VERSION: usize = 63;
+        let (mut bytes, mut checksum) = (fs::read(agent.path("data/queues.db")).unwrap(), flate2::Crc::new());
+        bytes[USER_VERSION] = version;
+        let (page, sum) = bytes[..PAGE as usize].split_last_chunk_mut().unwrap();
+        checksum.update(page);
+        *sum = checksum.sum().to_le_bytes();
+        agent.write("data/queues.db", bytes);
     };
     set_version(&agent, 200);
     assert_eq!(agent.start().wait().code(), Some(1));

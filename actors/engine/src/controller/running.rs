@@ -5,6 +5,7 @@ mod ending;
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::{Actor, Addr, Arbiter};
 use anyhow::Result;
@@ -27,6 +28,8 @@ use crate::shells::transform::TransformShell;
 use crate::shells::{Harness, Place, inbox, sink, source, stateful};
 use crate::wiring::{Inlet, Outlets};
 use crate::{Plan, Tap};
+
+const CHANGE_RETRY: Duration = Duration::from_secs(1);
 
 /// The shell of one root.
 struct Shell {
@@ -98,7 +101,19 @@ impl Running {
         }
     }
 
+    /// It waits out a failing disk, since giving up half way would leave processors stopped for good.
     pub async fn apply(&mut self, plan: Plan) -> Result<()> {
+        let may_give_up = self.plan.is_none() || plan.is_on_trial;
+        loop {
+            match self.try_to_apply(plan.clone()).await {
+                Err(error) if !may_give_up => tracing::warn!("cannot change the flow yet: {error:#}"),
+                applied => return applied,
+            }
+            tokio::time::sleep(CHANGE_RETRY).await;
+        }
+    }
+
+    async fn try_to_apply(&mut self, plan: Plan) -> Result<()> {
         let (plan, old) = (Arc::new(plan), self.plan.clone());
         let is_same = |name: &str| {
             let both = old.as_ref().and_then(|old| old.step(name)).zip(plan.step(name));

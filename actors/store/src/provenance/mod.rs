@@ -4,7 +4,7 @@
 //! - Events and delivered records have shares of their own, and are the first to go when space is short.
 //! - The actor runs on the thread that opened the store, so that searching takes no time from the writer.
 
-mod format;
+pub(crate) mod format;
 mod id_set;
 mod index;
 mod lineage;

@@ -5,7 +5,8 @@
 //! - A commit that does not fit waits, and holds up no other sender's.
 //! - A commit that only releases records is answered at once and rides along with the next one, or a timer.
 //! - After a failure whose outcome is unknown, the same transaction is repeated on a reopened database until
-//!   it succeeds. Nothing else is written before it.
+//!   it succeeds. Nothing else is written before it, so a processor that starts meanwhile is given its state and
+//!   position as they will be.
 
 mod events;
 mod light;
@@ -29,7 +30,7 @@ use self::light::{Light, Tail};
 use self::writing::{Deferred, Transaction, Waiting};
 use crate::content::Volumes;
 use crate::damage::Damage;
-use crate::database::{self, Database, Extent, Fault, Pages};
+use crate::database::{self, Database, Extent, Fault, Pages, Write};
 use crate::messages::{Close, Declare, EndOfStream, Inspect, LoadState, Read, Submit, WriteReleases};
 use crate::{Key, QueueReport, Quota, Report, Share, one_way_messages};
 
@@ -240,11 +241,25 @@ impl Handler<LoadState> for Queues {
         let entries = self.with_repair(|queues| queues.database()?.state(&owner.stored_name()));
         let sound = |(key, value): (String, Option<_>)| {
             if value.is_none() {
-                self.damage.report(&format!("the state of {owner} under `{key}` was damaged, and is ignored"));
+                self.damage.report(&format!("the state of {owner} under `{key}` was damaged, and is lost"));
+                // Or it would be reported at every start.
+                let removal = [Write::State(owner.clone(), key.as_str().into(), None)];
+                _ = self.database.iter().filter(|_| self.in_doubt.is_none()).try_for_each(|it| it.apply(&removal));
             }
             Some((key.into(), value?))
         };
-        _ = reply.send(entries.map(|entries| entries.into_iter().filter_map(sound).collect()).map_err(Into::into));
+        let with_what_is_in_doubt = |entries: Vec<_>| {
+            let mut state: BTreeMap<_, _> = entries.into_iter().filter_map(sound).collect();
+            for write in self.in_doubt.iter().flat_map(|transaction| &transaction.writes) {
+                match write {
+                    Write::State(of, key, Some(value)) if *of == owner => _ = state.insert(key.clone(), value.clone()),
+                    Write::State(of, key, None) if *of == owner => _ = state.remove(key),
+                    _ => {}
+                }
+            }
+            state.into_iter().collect()
+        };
+        _ = reply.send(entries.map(with_what_is_in_doubt).map_err(Into::into));
     }
 }
 

@@ -67,7 +67,8 @@ impl Queues {
     }
 
     fn next_page(&mut self, read: &Read) -> Result<Page> {
-        let released = self.deferred.position(&read.queue).unwrap_or_default();
+        let in_doubt = self.in_doubt.as_ref().and_then(|transaction| transaction.extents.get(&read.queue));
+        let released = self.deferred.position(&read.queue).max(in_doubt.map(|it| it.position)).unwrap_or_default();
         let Some(queue) = self.queues.get_mut(&read.queue) else { return Ok(Page::default()) };
         let (from, mut until) = (read.from.max(queue.extent.position).max(released), queue.extent.end);
         let mut page = Page { first: from, records: Vec::new(), queue_end: queue.end() };
@@ -90,7 +91,9 @@ impl Queues {
         }
         loop {
             match self.with_repair(|queues| queues.read_stored(&read.queue, from, until))? {
-                (stored, Some(row)) if stored.records.is_empty() => self.set_aside(&read.queue, row)?,
+                (stored, Some(row)) if stored.records.is_empty() => {
+                    self.with_repair(|queues| queues.set_aside(&read.queue, &row))?;
+                }
                 // What lay before the fresh batches is lost, and they are next.
                 (stored, _) if stored.records.is_empty() && until < stored_end => until = stored_end,
                 (stored, _) if stored.records.is_empty() && stored_end < page.queue_end => {
@@ -149,12 +152,12 @@ impl Queues {
         }
     }
 
-    fn set_aside(&mut self, key: &Key, row: DamagedRow) -> Result<()> {
+    fn set_aside(&mut self, key: &Key, row: &DamagedRow) -> Result<()> {
         let ids = row.first..row.first + 1;
         let files = self.database()?.files(key, ids.clone())?;
         let body = match format::open(row.body.clone()) {
-            Ok(Body::Elsewhere(place)) => self.volumes.read(&place).map_or(row.body, Bytes::from),
-            _ => row.body,
+            Ok(Body::Elsewhere(place)) => self.volumes.read(&place).map_or(row.body.clone(), Bytes::from),
+            _ => row.body.clone(),
         };
         let place = self.damage.place_for(&format!("{key}-{}.row", row.first));
         let place = place.and_then(|place| std::fs::write(&place, body).map(|()| place));

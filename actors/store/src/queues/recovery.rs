@@ -9,7 +9,7 @@ use super::writing::Transaction;
 use super::{PATIENCE, Queues};
 use crate::database::{Database, FILE_NAME, Fault, Result, Write};
 use crate::folder::sync_folder;
-use crate::{format, salvage};
+use crate::{format, log, salvage};
 
 const ALL_ROWS: std::ops::Range<u64> = 0..i64::MAX as u64;
 
@@ -17,12 +17,17 @@ impl Queues {
     pub(super) fn start_up(&mut self) -> anyhow::Result<()> {
         self.folder.as_deref().map(salvage::resume).transpose()?;
         let damage_before = self.damage.recent();
+        self.check_log().context("cannot open the queue database")?;
         let load = |queues: &mut Self| {
             let version = queues.reopen()?;
             if version > format::VERSION {
                 return Ok((version, Vec::new()));
             }
-            queues.load()?;
+            // The log may hold commits whose fsync failed before a crash. Later ones must not rest on them.
+            match queues.database()?.checkpoint() {
+                Ok(()) | Err(Fault::Full) => queues.load()?,
+                Err(fault) => return Err(fault),
+            }
             let stored = queues.queues.iter().filter(|(_, queue)| queue.exists);
             let files = stored.map(|(key, _)| queues.database()?.files(key, ALL_ROWS)).collect::<Result<Vec<_>>>()?;
             Ok((version, files.concat()))
@@ -45,6 +50,16 @@ impl Queues {
         self.folder.as_deref().map(sync_folder).transpose()?;
         self.take_ballast();
         Ok(())
+    }
+
+    fn check_log(&mut self) -> Result<()> {
+        let path = self.folder.as_ref().map(|folder| folder.join(FILE_NAME));
+        if !path.map_or(Ok(false), |path| log::is_damaged(&path))? {
+            return Ok(());
+        }
+        // Opening the database ends the log there, and may leave pages from before and after that point side by side.
+        self.damage.report("the database's log is damaged, so its latest records, positions and state are lost");
+        self.repair("in its log")
     }
 
     /// Gives the format version.
