@@ -62,6 +62,10 @@ fn pattern(text: &str) -> Result<Pattern, String> {
 }
 
 impl Glob {
+    pub fn as_bytes(&self) -> &[u8] {
+        self.written.as_os_str().as_encoded_bytes()
+    }
+
     pub fn root(&self) -> &Path {
         &self.root
     }

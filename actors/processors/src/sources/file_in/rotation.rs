@@ -110,6 +110,12 @@ impl Tail {
                 survey.vacated.entry(origin.clone()).or_insert(stamp.modified);
             }
         }
+        // A log that is new may have been rotated before it was seen at all.
+        let mut new = listing.files.iter().filter(|found| !survey.claimed.contains(&found.identity)).peekable();
+        if let Some(since) = self.watched_since.filter(|_| new.peek().is_some()) {
+            let known: HashSet<_> = self.files.values().map(|file| &file.stored.origin).collect();
+            survey.vacated.extend(new.filter(|it| !known.contains(&it.path)).map(|it| (it.path.clone(), since)));
+        }
         moved.into_iter().for_each(|number| self.save(number));
         survey
     }

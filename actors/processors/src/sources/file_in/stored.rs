@@ -19,6 +19,18 @@ const VERSION: u8 = 1;
 /// Present once `start: end` has been applied.
 pub const STARTED: &str = "started";
 
+/// When these `paths` were first followed. What was rotated earlier is history, and what was rotated later is owed.
+#[derive(Serialize, Deserialize)]
+pub struct Watched {
+    pub paths: u64,
+    /// As a file's time of change.
+    pub since: (i64, i64),
+}
+
+impl Stored for Watched {
+    const PREFIX: &str = "watched/";
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
     pub device: u64,

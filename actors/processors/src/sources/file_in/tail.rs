@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use weirgate_core::session::State;
 use weirgate_core::{ByteSize, Context};
@@ -17,7 +17,7 @@ use super::input::{Input, open_file};
 use super::outbox::Outbox;
 use super::reader::{Reader, Turn};
 use super::settings::{FileInSettings, Start};
-use super::stored::{Identity, STARTED, Stamp, Stored, Tailed};
+use super::stored::{Identity, STARTED, Stamp, Stored, Tailed, Watched, hash};
 use super::watch::Watcher;
 
 /// The files read last stay open, so that one which is deleted can still be finished.
@@ -66,6 +66,8 @@ pub struct Tail {
     timers: HashMap<u64, Instant>,
     open: VecDeque<(u64, Arc<File>)>,
     skips_existing: bool,
+    /// `None` until these paths have been listed once.
+    pub watched_since: Option<(i64, i64)>,
 }
 
 impl Tail {
@@ -81,7 +83,21 @@ impl Tail {
         let changed = files.iter().filter(|(_, file)| !file.stored.is_drained).map(|(number, _)| *number).collect();
         let skips_existing = settings.start == Start::End && state.iter().next().is_none();
         let (by_location, timers, open) = Default::default();
-        Self { settings, context, watcher, outbox, files, by_location, changed, timers, open, skips_existing }
+        let watched = Watched::load(&state, &context.monitor).find(|(_, it)| it.paths == hash_of_paths(&settings));
+        let watched_since = watched.map(|(_, it)| it.since);
+        Self {
+            settings,
+            context,
+            watcher,
+            outbox,
+            files,
+            by_location,
+            changed,
+            timers,
+            open,
+            skips_existing,
+            watched_since,
+        }
     }
 
     pub fn run(mut self) {
@@ -92,6 +108,7 @@ impl Tail {
         while !self.outbox.is_closed() {
             if needs_listing || self.watcher.is_listing_due() {
                 self.reconcile();
+                self.note_first_listing();
                 self.open.retain(|(number, _)| {
                     self.changed.contains(number) || self.files[number].seen.1.elapsed() < KEPT_OPEN
                 });
@@ -116,6 +133,16 @@ impl Tail {
             });
             let now = Instant::now();
             self.changed.extend(self.timers.extract_if(|_, due| *due <= now).map(|(number, _)| number));
+        }
+    }
+
+    fn note_first_listing(&mut self) {
+        if self.watched_since.is_none() {
+            // File times come from the system's clock, and lag it by up to a tick.
+            let second = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() as i64;
+            let watched = Watched { paths: hash_of_paths(&self.settings), since: (second - 1, 0) };
+            self.watched_since = Some(watched.since);
+            self.outbox.store(Watched::key(0), Some(watched.encode()));
         }
     }
 
@@ -281,6 +308,10 @@ impl Tail {
         }
         self.outbox.store(STARTED.into(), Some(Default::default()));
     }
+}
+
+fn hash_of_paths(settings: &FileInSettings) -> u64 {
+    hash(&Vec::from_iter(settings.paths.iter().map(|glob| glob.0.as_bytes())).join(&0))
 }
 
 fn pausing_time(settings: &FileInSettings) -> Option<Duration> {

@@ -1,14 +1,14 @@
 //! The keys seen lately, oldest first, and their stored pages.
 //!
 //! - Keys are only appended, so a batch writes its own keys and at most one short page of earlier ones.
-//! - Ages are counted on the monotonic clock. The wall clock bridges a restart, and only if it can be believed.
+//! - Ages are counted on the monotonic clock. The wall clock bridges a reboot, and only if it can be believed.
 
 use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use weirgate_core::{Session, Text, clock};
+use weirgate_core::{Clock, Session, Text, clock};
 
 const VERSION: u8 = 1;
 /// The last page is written again, with the new keys, until it has this many.
@@ -20,9 +20,31 @@ type Entry = ([u8; 16], u64);
 /// Stored after a version byte, under its number in hexadecimal.
 #[derive(Serialize, Deserialize)]
 struct Page {
-    /// The wall clock at the last entry.
-    written_micros: i64,
+    written: Written,
     entries: Vec<Entry>,
+}
+
+/// The clocks at a page's last entry.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Written {
+    wall_micros: i64,
+    boot: u64,
+    steady_millis: u64,
+}
+
+impl Written {
+    fn now(clock: &Clock) -> Self {
+        let steady_millis = clock.steady().as_millis() as u64;
+        Self { wall_micros: clock.now().as_microsecond(), boot: clock.boot(), steady_millis }
+    }
+
+    fn millis_until(self, later: Self) -> u64 {
+        match clock::is_synced(clock::from_micros(self.wall_micros)) {
+            _ if self.boot == later.boot => later.steady_millis.saturating_sub(self.steady_millis),
+            true => (later.wall_micros - self.wall_micros).max(0) as u64 / 1000,
+            false => 0,
+        }
+    }
 }
 
 pub struct Memory {
@@ -43,20 +65,19 @@ pub struct Memory {
 
 impl Memory {
     pub fn load(session: &Session, window: Duration, max_keys: usize) -> Self {
-        let (mut entries, mut pages, mut written) = (VecDeque::new(), VecDeque::new(), 0);
+        let (mut entries, mut pages, mut written) = (VecDeque::new(), VecDeque::new(), Written::default());
         for (name, bytes) in session.state().iter() {
             let page = bytes.strip_prefix(&[VERSION]).and_then(|bytes| postcard::from_bytes::<Page>(bytes).ok());
             let page = page.unwrap_or_else(|| {
                 session.report("a page of stored keys cannot be read, so their repeats will pass once");
-                Page { written_micros: written, entries: Vec::new() }
+                Page { written, entries: Vec::new() }
             });
             pages.push_back((name.clone(), page.entries.len()));
             entries.extend(page.entries);
-            written = page.written_micros;
+            written = page.written;
         }
-        let is_credible = clock::is_synced(clock::from_micros(written));
-        let downtime = (session.context().clock.now().as_microsecond() - written).max(0) as u64 / 1000;
-        let now = entries.back().map_or(0, |(_, seen)| seen + if is_credible { downtime } else { 0 });
+        let downtime = written.millis_until(Written::now(&session.context().clock));
+        let now = entries.back().map_or(0, |(_, seen)| seen + downtime);
         let (stored, window) = (entries.len(), window.as_millis() as u64);
         // The first page may still hold keys that were forgotten, and seen again since.
         let expired = entries.partition_point(|(_, seen)| seen + window <= now);
@@ -124,7 +145,7 @@ impl Memory {
             }
         };
         let entries = self.entries.range(self.entries.len() - length..).copied().collect();
-        let page = Page { written_micros: session.now().as_microsecond(), entries };
+        let page = Page { written: Written::now(&session.context().clock), entries };
         session.set_state(&name, weirgate_core::stored::write(vec![VERSION], &page));
         self.pages.push_back((name, length));
         self.stored += length;

@@ -102,6 +102,14 @@ fn a_clock_that_jumps_ahead_while_it_runs_forgets_nothing() {
 }
 
 #[test]
+fn a_clock_that_jumps_ahead_before_a_crash_forgets_nothing() {
+    let mut bench = Bench::new("key: this");
+    assert_eq!(passed(&mut bench, "1"), "1");
+    bench.time.set(START + Duration::from_secs(8 * 3600));
+    assert_eq!(passed(&mut bench, "1 2"), "2");
+}
+
+#[test]
 fn keys_stored_under_another_setting_match_nothing() {
     let mut bench = Bench::new("key: a");
     assert_eq!(passed(&mut bench, r#"{"a":1}"#), r#"{"a":1}"#);
@@ -113,7 +121,7 @@ fn keys_stored_under_another_setting_match_nothing() {
 fn a_page_stored_by_the_first_release_is_understood() {
     let mut bench = Bench::new("key: this");
     let key = 0xd365e75c0696258bef31adeb624c2d0a_u128.to_le_bytes();
-    let page = [&[1, 0x80, 0x80, 0xc4, 0x89, 0xe5, 0xc5, 0xb2, 0x06, 1][..], &key, &[0]].concat();
+    let page = [&[1, 0x80, 0x80, 0xc4, 0x89, 0xe5, 0xc5, 0xb2, 0x06, 0, 0, 1][..], &key, &[0]].concat();
     bench.session.set_state("000000000000", page);
     bench.session.set_state("000000000001", &b"damaged"[..]);
     bench.commit().unwrap();

@@ -13,7 +13,7 @@ use weirgate_core::{Importer, Progress, Session, Source};
 
 use super::FileIn;
 use super::settings::FileInSettings;
-use super::stored::{Fate, Identity, Position, Stamp, Stored, Tailed, Taken, hash};
+use super::stored::{Fate, Identity, Position, Stamp, Stored, Tailed, Taken, Watched, hash};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -132,7 +132,7 @@ impl Site {
     }
 
     fn state_keys(&self) -> usize {
-        self.bench.session.state().iter().count()
+        self.bench.session.state().iter().filter(|(key, _)| !key.starts_with(Watched::PREFIX)).count()
     }
 
     fn errors(&self) -> String {

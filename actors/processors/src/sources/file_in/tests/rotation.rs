@@ -49,6 +49,19 @@ async fn rotations_while_stopped_lose_and_repeat_nothing() {
 }
 
 #[tokio::test]
+async fn a_log_that_is_both_created_and_rotated_while_stopped_is_read_in_full() {
+    let mut site = Site::job("*.log");
+    site.write("a.log.3", "from before the first start\n");
+    site.backdate("a.log.3", 60);
+    assert_eq!(site.texts().await, [""; 0]);
+    site.write("a.log.1", "one\n");
+    site.compress("a.log.1");
+    site.write("a.log", "two\n");
+    assert_eq!(site.texts().await, ["one", "two"]);
+    assert_eq!(site.texts().await, [""; 0]);
+}
+
+#[tokio::test]
 async fn files_rotated_before_the_first_start_are_read_only_if_selected() {
     let mut site = Site::job("a.log");
     site.write("a.log.1", "old\n");

@@ -52,6 +52,17 @@ fn a_backlog_falls_into_the_windows_in_which_it_arrived() {
 }
 
 #[test]
+fn a_record_that_was_held_up_across_a_jump_does_not_keep_its_window_open() {
+    scene::<Window>(
+        "{ size: 30s, key: k, fields: { n: count() } }",
+        "{'k':1}; clock 1h; wait 30s; clock -1h; queued {'k':1}; clock 1h; {}; wait 1m",
+        "30 {k:1,start:08:00:00Z,end:08:00:30Z,n:1}
+         30 ! in `k`: the record has no `k`
+         60 {k:1,start:09:00:30Z,end:09:01:00Z,n:1}",
+    );
+}
+
+#[test]
 fn a_jump_of_eight_hours_and_back_flushes_and_realigns_with_no_burst() {
     scene::<Window>(
         COUNT,

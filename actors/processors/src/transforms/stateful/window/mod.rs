@@ -158,7 +158,8 @@ impl WindowSettings {
     fn set_closing_time(&self, series: &mut Series, turn: &Turn<Grid>) {
         if let Some(last) = series.panes.first_open() {
             let wait = turn.shape.start_of(last + 1) + micros(self.lateness.0) - turn.time.as_microsecond();
-            series.timer = Moment(turn.at.0 + wait.max(1));
+            // A record from before a step of the clock would otherwise put the timer off by the whole step.
+            series.timer = Moment(turn.at.0 + wait.clamp(1, micros(self.size.0 + self.lateness.0).max(1)));
         }
     }
 
