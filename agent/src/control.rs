@@ -14,6 +14,7 @@ use serde_json::value::RawValue;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinHandle;
+use weirgate_core::ByteSize;
 
 use crate::commands::{Answer, Command, Commands, local_user};
 
@@ -68,6 +69,10 @@ async fn serve(client: UnixStream, commands: Rc<Commands>) -> Result<()> {
     loop {
         let mut line = Vec::new();
         (&mut client).take(MAX_COMMAND_BYTES).read_until(b'\n', &mut line).await?;
+        if line.len() as u64 == MAX_COMMAND_BYTES && !line.ends_with(b"\n") {
+            let refusal = format!("the command is over the limit of {}", ByteSize(MAX_COMMAND_BYTES));
+            send(client.get_mut(), &Answer::WrongCall(refusal)).await?;
+        }
         ensure!(line.ends_with(b"\n"));
         let outcome = async { commands.execute(&who, Command::read(&line)?).await };
         send(client.get_mut(), &Answer::from(outcome.await)).await?;

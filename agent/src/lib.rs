@@ -25,6 +25,21 @@ mod workflows;
 pub use cli::{command_line, main};
 pub use weirgate_core as core;
 
+/// For `tests/fuzz`.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::fleet::{Bundle, Selector};
+
+    /// Checks a file's workflows, on a device with no settings and no variables.
+    #[cfg(feature = "workflows")]
+    pub fn check_workflows(text: &str, registry: &crate::core::Registry) -> anyhow::Result<String> {
+        use crate::core::settings::{Node, SourceFile, Unset};
+        let config = crate::config::Config::load(Some("/dev/null".as_ref()), None)?;
+        let flow = Node::parse(&SourceFile::new("flow.yaml", text));
+        Ok(crate::workflows::plan(flow, &config, registry, &|_| Err(Unset::Missing)).1.to_string())
+    }
+}
+
 /// The built-in processor types.
 pub fn registry() -> core::Registry {
     let mut registry = core::Registry::default();

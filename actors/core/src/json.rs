@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use jiter::{Jiter, JiterError, Peek};
 
+use crate::room::{NoRoom, Room};
 use crate::{Map, Text, Value};
 
 pub const MAX_DEPTH: usize = 128;
@@ -28,19 +29,27 @@ pub fn parse(text: &[u8]) -> Result<Value, String> {
     let mut reader = Jiter::new(text).with_allow_inf_nan();
     let mut read_all = || {
         let first = reader.peek()?;
-        let value = read_value(&mut reader, first, 0)?;
+        let value = read_value(&mut reader, first, 0, &mut Room::default())?;
         reader.finish()?;
         Ok(value)
     };
     read_all().map_err(|fault| match fault {
         Fault::Syntax(error) => format!("not JSON: {}", error.description(&reader)),
         Fault::TooDeep => format!("the JSON nests deeper than {MAX_DEPTH} levels"),
+        Fault::TooLarge => String::from(NoRoom) + "; `split` it first",
     })
 }
 
 enum Fault {
     Syntax(JiterError),
     TooDeep,
+    TooLarge,
+}
+
+impl From<NoRoom> for Fault {
+    fn from(_: NoRoom) -> Self {
+        Self::TooLarge
+    }
 }
 
 impl From<JiterError> for Fault {
@@ -49,27 +58,31 @@ impl From<JiterError> for Fault {
     }
 }
 
-fn read_value(reader: &mut Jiter, first: Peek, depth: usize) -> Result<Value, Fault> {
+fn read_value(reader: &mut Jiter, first: Peek, depth: usize, room: &mut Room) -> Result<Value, Fault> {
     Ok(match first {
         Peek::Array | Peek::Object if depth == MAX_DEPTH => return Err(Fault::TooDeep),
         Peek::Null => reader.known_null().map(|()| Value::Null)?,
         Peek::True | Peek::False => reader.known_bool(first)?.into(),
         Peek::String => reader.known_str()?.into(),
         Peek::Array => {
+            room.take_collection()?;
             let mut next = reader.known_array()?;
             let mut items = Vec::with_capacity(next.map_or(0, |_| NESTED_CAPACITY));
             while let Some(first) = next {
-                items.push(read_value(reader, first, depth + 1)?);
+                room.take_item()?;
+                items.push(read_value(reader, first, depth + 1, room)?);
                 next = reader.array_step()?;
             }
             items.into()
         }
         Peek::Object => {
+            room.take_collection()?;
             let mut entries = Vec::with_capacity(if depth == 0 { 8 } else { NESTED_CAPACITY });
             let mut next = reader.known_object()?.map(Text::new);
             while let Some(key) = next {
                 let first = reader.peek()?;
-                entries.push((key, read_value(reader, first, depth + 1)?));
+                room.take_field()?;
+                entries.push((key, read_value(reader, first, depth + 1, room)?));
                 next = reader.next_key()?.map(Text::new);
             }
             Map::from_entries(entries).into()

@@ -13,6 +13,7 @@ pub mod parcel;
 pub mod processor;
 pub mod record;
 pub mod registry;
+pub mod room;
 pub mod session;
 pub mod settings;
 pub mod stored;

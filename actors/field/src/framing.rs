@@ -101,6 +101,7 @@ impl Framer {
     }
 
     /// Empty frames are passed over.
+    #[allow(clippy::should_implement_trait, reason = "it has more after each input")]
     pub fn next(&mut self) -> Option<Frame> {
         loop {
             if let Skip::Bytes(count) = self.skip {

@@ -11,6 +11,15 @@ pub mod serial;
 mod socket_in;
 mod syslog;
 
+/// For `tests/fuzz`.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::framing::{Frame, Framer, Rule};
+    pub use crate::modbus::pdu::Request;
+    pub use crate::modbus::rtu::answer_at;
+    pub use crate::syslog::parse::Parser as Syslog;
+}
+
 pub fn register(registry: &mut weirgate_core::Registry) {
     registry.source::<modbus::ModbusIn>("modbus_in").sink::<modbus::ModbusOut>("modbus_out");
     registry.source::<serial::SerialIn>("serial_in").sink::<serial::SerialOut>("serial_out");

@@ -11,6 +11,12 @@ mod payload;
 mod target;
 mod unpack;
 
+/// For `tests/fuzz`.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::flowfile::{read_head, write_head};
+}
+
 pub fn register(registry: &mut weirgate_core::Registry) {
     registry.source::<http_in::HttpIn>("http_in").source::<http_poll::HttpPoll>("http_poll");
     registry.sink::<http_out::HttpOut>("http_out");

@@ -16,6 +16,13 @@ pub use mqtt_out::{MqttOut, render_topic};
 pub use properties::Properties;
 pub use weirgate_net::tls::Tls;
 
+/// For `tests/fuzz`.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::envelope::format::{Block, Frame, Load, Packed, read_block};
+    pub use crate::frame::{Header, PublishHead, Reason, Welcome, read_properties, take_properties, take_topic_and_id};
+}
+
 pub fn register(registry: &mut weirgate_core::Registry) {
     registry.source::<MqttIn>("mqtt_in").sink::<MqttOut>("mqtt_out");
 }

@@ -14,6 +14,15 @@ mod worker;
 pub use connection::Connection;
 pub use execute::{Executed, MAX_BYTES, MAX_ROWS, execute};
 
+/// For `tests/fuzz`.
+#[doc(hidden)]
+pub mod parsers {
+    #[cfg(feature = "postgres")]
+    pub use {crate::drivers::postgres::values::decoder, tokio_postgres::types::Type};
+
+    pub use crate::statement::{Dialect, Statement, TableName};
+}
+
 pub fn register(registry: &mut weirgate_core::Registry) {
     registry.source::<sql_in::SqlIn>("sql_in").sink::<sql_out::SqlOut>("sql_out");
 }

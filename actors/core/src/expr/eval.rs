@@ -150,9 +150,10 @@ impl Term {
             },
             Self::Arithmetic(how, left, right) => Owned(how.apply(&*left.eval(frame)?, &*right.eval(frame)?)?),
             Self::Concat(left, right) => {
-                let mut text = String::new();
-                write_part(&*left.eval(frame)?, &mut text)?;
-                write_part(&*right.eval(frame)?, &mut text)?;
+                let (left, right, mut text) = (left.eval(frame)?, right.eval(frame)?, String::new());
+                check_size(left.size() + right.size())?;
+                write_part(&left, &mut text)?;
+                write_part(&right, &mut text)?;
                 Owned(text.into())
             }
             Self::List(items) => Owned(eval_all(items, frame)?.into()),
@@ -164,7 +165,10 @@ impl Term {
             }
             Self::Helper(helper, subject, arguments) => match &*subject.eval(frame)? {
                 Value::Null => Owned(Value::Null),
-                subject => Owned((helper.apply)(subject, &eval_all(arguments, frame)?)?),
+                subject => {
+                    let result = (helper.apply)(subject, &eval_all(arguments, frame)?)?;
+                    check_size(result.size()).map(|()| Owned(result))?
+                }
             },
             Self::Library(call, arguments) => Owned(call.apply(&eval_all(arguments, frame)?)?),
         })
@@ -185,6 +189,12 @@ pub fn write_part(value: &Value, out: &mut String) -> Result<(), String> {
     }
     value.write_text(out);
     Ok(())
+}
+
+/// For steps that can double a value, and can be chained.
+fn check_size(bytes: usize) -> Result<(), String> {
+    const MAX_BYTES: usize = 16 << 20;
+    if bytes > MAX_BYTES { Err(format!("a result is over {} MiB", MAX_BYTES >> 20)) } else { Ok(()) }
 }
 
 fn eval_all<'a>(terms: &'a [Term], frame: &Frame<'a>) -> Evaluated<'a, Vec<Value>> {
@@ -324,8 +334,13 @@ impl Arithmetic {
             (Self::Divide, Some((_, 0.0))) => return Err("division by zero".into()),
             (Self::Divide, Some((left, right))) => (left / right).into(),
             (_, None) => match (self, left, right) {
-                (Self::Add, Value::Text(left), Value::Text(right)) => (left.clone() + right.as_str()).into(),
-                (Self::Add, Value::List(left), Value::List(right)) => [&left[..], &right[..]].concat().into(),
+                (Self::Add, Value::Text(left), Value::Text(right)) => {
+                    check_size(left.len() + right.len()).map(|()| left.clone() + right.as_str())?.into()
+                }
+                (Self::Add, Value::List(left), Value::List(right)) => {
+                    check_size((left.len() + right.len()) * size_of::<Value>())?;
+                    [&left[..], &right[..]].concat().into()
+                }
                 _ => return Err(mismatch("do arithmetic on", left, right)),
             },
         })

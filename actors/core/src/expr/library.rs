@@ -6,6 +6,7 @@ use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, UndefinedBehavior, Value as Jinja};
 
 use super::helpers;
+use crate::room::{self, Room};
 use crate::settings::suggest;
 use crate::{Map, Value, json};
 
@@ -15,20 +16,25 @@ const FILTERS: &str = "abs batch bool capitalize default dictsort first float fo
                        split string sum title tojson trim unique upper urlencode zip";
 const TESTS: &str = "boolean defined divisibleby endingwith even float integer mapping none number odd sequence \
                      startingwith string undefined";
-/// Bounds what one call may build, such as a `range`.
-const MAX_ITEMS: usize = 1_000_000;
+/// What minijinja lets a call build or visit for each unit of fuel.
+const FUEL_BYTES: usize = 64;
 
 static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.set_fuel(Some((room::MAX_BYTES / FUEL_BYTES) as u64));
     environment.add_filter("string", |value: &Jinja| ours(value).map(|value| value.to_string()));
     environment.add_filter("tojson", |value: &Jinja| {
         ours(value).map(|value| String::from_utf8_lossy(&json::to_vec(&value)).into_owned())
     });
     // minijinja's own write `True` and `None`, and turn NaN into 0.
-    environment.add_filter("join", |items: &Jinja, between: Option<&str>| {
-        let texts = items.try_iter()?.map(|item| ours(&item).map(|item| item.to_string()));
-        Ok::<_, Error>(texts.collect::<Result<Vec<_>, _>>()?.join(between.unwrap_or_default()))
+    environment.add_filter("join", |state: &State, items: &Jinja, between: Option<&str>| {
+        let between = between.unwrap_or_default();
+        let text = |item: Jinja| {
+            let text = ours(&item)?.to_string();
+            state.consume_fuel((text.len() + between.len()).div_ceil(FUEL_BYTES) as u64).map(|()| text)
+        };
+        Ok::<_, Error>(items.try_iter()?.map(text).collect::<Result<Vec<_>, _>>()?.join(between))
     });
     environment.add_filter("int", int);
     environment
@@ -97,7 +103,10 @@ impl Call {
 
     pub fn apply(&self, arguments: &[Value]) -> Result<Value, String> {
         let arguments = Jinja::from_object(Arguments(arguments.iter().map(to_jinja).collect()));
-        let explain = |error: Error| error.detail().map_or_else(|| error.kind().to_string(), String::from);
+        let explain = |error: Error| match error.kind() {
+            ErrorKind::OutOfFuel => format!("one filter may build and visit {} MiB", room::MAX_BYTES >> 20),
+            kind => error.detail().map_or_else(|| kind.to_string(), String::from),
+        };
         from_jinja(&self.0.eval(arguments).map_err(explain)?)
     }
 }
@@ -161,13 +170,16 @@ fn to_jinja(value: &Value) -> Jinja {
 }
 
 pub fn from_jinja(value: &Jinja) -> Result<Value, String> {
+    from_jinja_in(&mut Room::default(), value)
+}
+
+/// minijinja shares a text that a list repeats, and here each item has its own.
+fn from_jinja_in(room: &mut Room, value: &Jinja) -> Result<Value, String> {
     if let Some(Shared(ours)) = value.downcast_object_ref() {
         return Ok(ours.clone());
     }
-    let items = || {
-        let items: Vec<_> = value.try_iter().map_err(|error| error.to_string())?.take(MAX_ITEMS + 1).collect();
-        if items.len() > MAX_ITEMS { Err(format!("the result has over {MAX_ITEMS} items")) } else { Ok(items) }
-    };
+    room.take(value.as_bytes().map_or(0, <[u8]>::len))?;
+    let items = || value.try_iter().map_err(|error| error.to_string());
     Ok(match value.kind() {
         ValueKind::None => Value::Null,
         ValueKind::Bool => value.is_true().into(),
@@ -175,10 +187,21 @@ pub fn from_jinja(value: &Jinja) -> Result<Value, String> {
         ValueKind::Number => f64::try_from(value.clone()).map_err(|error| error.to_string())?.into(),
         ValueKind::String => value.as_str().unwrap_or_default().into(),
         ValueKind::Bytes => bytes::Bytes::copy_from_slice(value.as_bytes().unwrap_or_default()).into(),
-        ValueKind::Seq | ValueKind::Iterable => items()?.iter().map(from_jinja).collect::<Result<Vec<_>, _>>()?.into(),
+        ValueKind::Seq | ValueKind::Iterable => {
+            room.take_collection()?;
+            let item = |item: Jinja| {
+                room.take_item()?;
+                from_jinja_in(room, &item)
+            };
+            items()?.map(item).collect::<Result<Vec<_>, _>>()?.into()
+        }
         ValueKind::Map => {
-            let entry = |key: &Jinja| Ok((key.to_string(), from_jinja(&value.get_item(key).unwrap_or_default())?));
-            items()?.iter().map(entry).collect::<Result<Map, String>>()?.into()
+            room.take_collection()?;
+            let entry = |key: Jinja| {
+                room.take_field()?;
+                Ok((key.to_string(), from_jinja_in(room, &value.get_item(&key).unwrap_or_default())?))
+            };
+            items()?.map(entry).collect::<Result<Map, String>>()?.into()
         }
         _ => return Err("the result is undefined".into()),
     })

@@ -5,9 +5,9 @@ mod connection;
 mod map;
 mod modbus_in;
 mod modbus_out;
-mod pdu;
+pub(crate) mod pdu;
 mod plan;
-mod rtu;
+pub(crate) mod rtu;
 mod tcp;
 mod writer;
 

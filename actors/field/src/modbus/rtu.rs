@@ -86,7 +86,7 @@ async fn read(line: &mut dyn Socket, buffer: &mut [u8]) -> io::Result<usize> {
     Some(line.read(buffer).await?).filter(|count| *count > 0).ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
 }
 
-fn answer_at<'a>(bytes: &'a [u8], unit: u8, request: &Request) -> Option<&'a [u8]> {
+pub fn answer_at<'a>(bytes: &'a [u8], unit: u8, request: &Request) -> Option<&'a [u8]> {
     let answer = request.answer_in(bytes.strip_prefix(&[unit])?)?;
     let (frame, rest) = bytes.split_at(1 + answer.len());
     rest.starts_with(&checksum(frame)).then_some(answer)

@@ -1,6 +1,6 @@
 //! The source that takes syslog messages.
 
-mod parse;
+pub mod parse;
 #[cfg(test)]
 mod tests;
 

@@ -127,6 +127,7 @@ impl Desk {
             .timer(TokioTimer::new())
             .header_read_timeout(SENDER_PATIENCE)
             .max_buf_size(BUFFER_BYTES)
+            .max_header_size(BUFFER_BYTES)
             .half_close(true);
         _ = server.serve_connection(TokioIo::new(&mut socket), service).await;
         _ = timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;

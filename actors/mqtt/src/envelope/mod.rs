@@ -8,7 +8,7 @@
 
 mod answers;
 mod dispatcher;
-mod format;
+pub mod format;
 mod marks;
 mod packer;
 mod unpacker;

@@ -8,6 +8,7 @@ use minicbor::data::{Tag, Type};
 use minicbor::{Decoder, Encoder, decode, encode};
 use weirgate_core::expr::to_time;
 use weirgate_core::json::MAX_DEPTH;
+use weirgate_core::room::{NoRoom, Room};
 use weirgate_core::{Map, Text, Value};
 
 const TEXT_TIME: u64 = 0;
@@ -17,14 +18,14 @@ const BIG_NEGATIVE: u64 = 3;
 
 pub fn parse(bytes: &[u8]) -> Result<Value, String> {
     let mut decoder = Decoder::new(bytes);
-    let value = read(&mut decoder, 0).map_err(|error| format!("not CBOR: {error}"))?;
+    let value = read(&mut decoder, 0, &mut Room::default()).map_err(|error| format!("not CBOR: {error}"))?;
     match bytes.len() - decoder.position() {
         0 => Ok(value),
         more => Err(format!("not CBOR: {more} bytes follow the first value")),
     }
 }
 
-fn read(decoder: &mut Decoder, depth: usize) -> Result<Value, decode::Error> {
+fn read(decoder: &mut Decoder, depth: usize, room: &mut Room) -> Result<Value, decode::Error> {
     if depth > MAX_DEPTH {
         return Err(decode::Error::message(format_args!("it nests deeper than {MAX_DEPTH} levels")));
     }
@@ -40,20 +41,33 @@ fn read(decoder: &mut Decoder, depth: usize) -> Result<Value, decode::Error> {
         Type::String | Type::StringIndef => read_text(decoder)?.into(),
         Type::Array | Type::ArrayIndef => {
             let length = decoder.array()?;
-            repeat(decoder, length, |decoder| read(decoder, depth + 1))?.into()
+            room.take_collection().map_err(no_room)?;
+            let item = |decoder: &mut Decoder| {
+                room.take_item().map_err(no_room)?;
+                read(decoder, depth + 1, room)
+            };
+            repeat(decoder, length, item)?.into()
         }
         Type::Map | Type::MapIndef => {
             let length = decoder.map()?;
-            let entry =
-                |decoder: &mut Decoder| Ok((super::key_text(read(decoder, depth + 1)?), read(decoder, depth + 1)?));
+            room.take_collection().map_err(no_room)?;
+            let entry = |decoder: &mut Decoder| {
+                room.take_field().map_err(no_room)?;
+                let key = super::key_text(read(decoder, depth + 1, room)?).map_err(decode::Error::message)?;
+                Ok((key, read(decoder, depth + 1, room)?))
+            };
             Map::from_entries(repeat(decoder, length, entry)?).into()
         }
         Type::Tag => {
             let tag = decoder.tag()?.as_u64();
-            tagged(tag, read(decoder, depth + 1)?).map_err(decode::Error::message)?
+            tagged(tag, read(decoder, depth + 1, room)?).map_err(decode::Error::message)?
         }
         _ => i128::from(decoder.int()?).into(),
     })
+}
+
+fn no_room(lack: NoRoom) -> decode::Error {
+    decode::Error::message(String::from(lack))
 }
 
 fn read_text(decoder: &mut Decoder) -> Result<Text, decode::Error> {
@@ -64,7 +78,7 @@ fn read_text(decoder: &mut Decoder) -> Result<Text, decode::Error> {
 fn repeat<T>(
     decoder: &mut Decoder,
     length: Option<u64>,
-    read_one: impl Fn(&mut Decoder) -> Result<T, decode::Error>,
+    mut read_one: impl FnMut(&mut Decoder) -> Result<T, decode::Error>,
 ) -> Result<Vec<T>, decode::Error> {
     let mut all = Vec::with_capacity(length.unwrap_or(0).min(32) as usize);
     while length.map_or_else(|| decoder.datatype().map(|next| next != Type::Break), |it| Ok((all.len() as u64) < it))? {

@@ -1,5 +1,6 @@
 //! `key=value` pairs, as in logfmt and on serial lines.
 
+use weirgate_core::room::Room;
 use weirgate_core::{Map, Text, Value};
 
 use super::scalar;
@@ -16,7 +17,9 @@ impl Syntax {
     /// `convert` gives the value of such a text, from its key and itself.
     pub fn read(self, text: &str, convert: impl Fn(&str, &str) -> Result<Value, String>) -> Result<Map, String> {
         let (mut rest, mut fields) = (text.trim_matches(|it| self.is_gap(it)), Vec::new());
+        let mut room = Room::default();
         loop {
+            room.take_field()?;
             let expected = || format!("expected `key{}value` at `{rest:.40}`", self.after_key);
             let (key, after) = self.key(rest).ok_or_else(expected)?;
             let (value, after) = match after.trim_start().strip_prefix('"') {

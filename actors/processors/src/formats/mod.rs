@@ -15,10 +15,14 @@ pub mod scalar;
 
 /// A binary format's map may have keys of any kind, and ours only text.
 #[cfg(feature = "processing")]
-fn key_text(key: weirgate_core::Value) -> weirgate_core::Text {
+fn key_text(key: weirgate_core::Value) -> Result<weirgate_core::Text, String> {
+    use weirgate_core::Value::{List, Map, Text};
+    /// A key inside a key is escaped again at each level, which doubles it.
+    const MAX_COMPOUND_BYTES: usize = 1024;
     match key {
-        weirgate_core::Value::Text(text) => text,
-        other => other.to_string().into(),
+        Text(text) => Ok(text),
+        List(_) | Map(_) if key.size() > MAX_COMPOUND_BYTES => Err("a key is a list or map of over 1 KiB".into()),
+        other => Ok(other.to_string().into()),
     }
 }
 

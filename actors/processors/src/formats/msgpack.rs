@@ -5,12 +5,13 @@ use std::io;
 use bytes::Bytes;
 use rmp::{Marker, encode};
 use weirgate_core::json::MAX_DEPTH;
+use weirgate_core::room::Room;
 use weirgate_core::{Map, Timestamp, Value};
 
 const TIMESTAMP: i8 = -1;
 
 pub fn parse(bytes: &[u8]) -> Result<Value, String> {
-    let mut reader = Reader(bytes);
+    let mut reader = Reader(bytes, Room::default());
     let value = reader.value(0).map_err(|error| format!("not MessagePack: {error}"))?;
     match reader.0.len() {
         0 => Ok(value),
@@ -18,7 +19,7 @@ pub fn parse(bytes: &[u8]) -> Result<Value, String> {
     }
 }
 
-struct Reader<'a>(&'a [u8]);
+struct Reader<'a>(&'a [u8], Room);
 
 impl<'a> Reader<'a> {
     fn take(&mut self, length: u64) -> Result<&'a [u8], String> {
@@ -68,10 +69,19 @@ impl<'a> Reader<'a> {
             }
             Bin8 | Bin16 | Bin32 => Bytes::copy_from_slice(self.take(argument)?).into(),
             FixArray(_) | Array16 | Array32 => {
-                (0..argument).map(|_| self.value(depth + 1)).collect::<Result<Vec<_>, _>>()?.into()
+                self.1.take_collection()?;
+                let item = |_| {
+                    self.1.take_item()?;
+                    self.value(depth + 1)
+                };
+                (0..argument).map(item).collect::<Result<Vec<_>, _>>()?.into()
             }
             FixMap(_) | Map16 | Map32 => {
-                let entry = |_| Ok((super::key_text(self.value(depth + 1)?), self.value(depth + 1)?));
+                self.1.take_collection()?;
+                let entry = |_| {
+                    self.1.take_field()?;
+                    Ok((super::key_text(self.value(depth + 1)?)?, self.value(depth + 1)?))
+                };
                 Map::from_entries((0..argument).map(entry).collect::<Result<_, String>>()?).into()
             }
             Reserved => return Err("it holds the byte C1".into()),
@@ -86,6 +96,7 @@ impl<'a> Reader<'a> {
             (TIMESTAMP, 8) => self.unsigned(8).map(|both| (both & ((1 << 34) - 1), both >> 34))?,
             (TIMESTAMP, 12) => self.unsigned(4).and_then(|nanos| Ok((self.unsigned(8)?, nanos)))?,
             (kind, _) => {
+                self.1.take_collection()?;
                 let data = Bytes::copy_from_slice(self.take(length)?);
                 return Ok(Map::from_iter([("type", Value::from(i32::from(kind))), ("data", data.into())]).into());
             }

@@ -44,7 +44,10 @@ impl Layout {
         let is_final = is_whole || head.len() >= HEAD_BYTES || rows.len() == SAMPLE_ROWS;
         let given: Vec<Text> = options.columns.iter().map(Text::from).collect();
         let header = match options.header_line {
-            None if !given.is_empty() => return Ok(rows.first().map(|_| (Self { delimiter, headings: given }, start))),
+            None if !given.is_empty() => {
+                let has_begun = !rows.is_empty() || head.len() >= HEAD_BYTES;
+                return Ok(has_begun.then_some((Self { delimiter, headings: given }, start)));
+            }
             Some(line) if rows.first().is_some_and(|row| row.line != line) => {
                 return Err(format!("line {line} is empty, so it is not the header; correct `header_line`"));
             }

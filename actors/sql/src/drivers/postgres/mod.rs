@@ -1,6 +1,6 @@
 //! PostgreSQL. Plain inserts go through COPY.
 
-mod values;
+pub mod values;
 
 use std::collections::HashMap;
 use std::pin::pin;
