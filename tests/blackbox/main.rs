@@ -11,13 +11,19 @@ mod extensions;
 #[cfg(all(feature = "field", feature = "processing"))]
 mod field;
 mod files;
+#[cfg(all(feature = "provenance", feature = "workflows"))]
+mod fixtures;
 mod fleet;
 mod generated;
 #[cfg(all(feature = "http", feature = "field", feature = "processing"))]
 mod http;
 mod jobs;
+#[cfg(all(feature = "web", feature = "workflows", feature = "field"))]
+mod limits;
 mod mqtt;
 mod operating;
+#[cfg(all(feature = "workflows", feature = "field", feature = "postgres"))]
+mod parsers;
 #[cfg(feature = "processing")]
 mod processing;
 mod provenance;
@@ -27,6 +33,8 @@ mod sql;
 mod storage;
 mod support;
 mod systemd;
+#[cfg(feature = "processing")]
+mod torture;
 mod transforms;
 mod values;
 mod views;

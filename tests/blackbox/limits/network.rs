@@ -1,0 +1,152 @@
+//! What senders and callers bring.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
+
+use super::content::gzip_of_spaces;
+use super::*;
+use crate::support::{MockBroker, PATIENCE, Packet, Publish, curl, free_port, message, wait_for_port, wait_until};
+
+fn start(source: &str, settings: &str) -> Agent {
+    let mut agent = agent_with(&format!("step: {{ type: {source} }}"));
+    agent.write("agent.yaml", settings);
+    let command = capped(&agent, &["run"]);
+    agent.spawn(command).wait_until_running();
+    agent
+}
+
+fn listening(kind: &str) -> (Agent, u16) {
+    let port = free_port();
+    let agent = start(&format!("{kind}, listen: '127.0.0.1:{port}'"), "{}");
+    wait_for_port(port);
+    (agent, port)
+}
+
+fn connect(port: u16) -> TcpStream {
+    let socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket
+}
+
+#[track_caller]
+fn wait_for_outcomes(agent: &Agent, passed: usize, refused: usize) {
+    wait_until("all have an outcome", || {
+        agent.lines("passed").len() == passed && agent.lines("refused").len() >= refused
+    });
+}
+
+#[test]
+fn an_mqtt_message_that_is_too_large_is_refused() {
+    let broker = MockBroker::new();
+    let agent = start(&format!("mqtt_in, url: '{}', topics: [s]", broker.url()), "{}");
+    let mut packets = broker.welcome(false, &[]);
+    let grant = packets.suback(1);
+    packets.send_bytes(&grant);
+    for (pkid, size) in (1..).zip([8 * MIB + 1, HUGE, 1]) {
+        packets.send(Packet::Publish(Publish { pkid, ..message("s", vec![b'a'; size]) }));
+    }
+    wait_for_outcomes(&agent, 1, 2);
+    assert_refused(&agent, 2, "8 MiB");
+}
+
+#[test]
+fn a_frame_that_is_too_long_is_refused() {
+    for kind in ["socket_in", "syslog_in"] {
+        let (agent, port) = listening(kind);
+        let lines = [vec![b'a'; 64 * KIB + 1], vec![b'a'; HUGE], b"sound\n".into()];
+        connect(port).write_all(&lines.join(&b'\n')).unwrap();
+        wait_for_outcomes(&agent, 1, 2);
+        assert_refused(&agent, 2, "64 KiB");
+    }
+}
+
+#[test]
+fn senders_past_the_limit_wait_their_turn() {
+    const SENDERS: usize = 300;
+    let (agent, port) = listening("socket_in");
+    let send = |_| {
+        let mut sender = connect(port);
+        sender.write_all(&[b'a'; 30 * KIB]).unwrap();
+        sender
+    };
+    drop(Vec::from_iter((0..SENDERS).map(send)));
+    wait_for_outcomes(&agent, SENDERS, 0);
+}
+
+#[test]
+fn a_request_past_a_limit_is_refused() {
+    let (agent, port) = listening("http_in");
+    let post = |header: &str, body: &[u8]| curl("POST", &format!("http://127.0.0.1:{port}/"), &["-H", header], body);
+    for size in [16 * MIB + 1, HUGE] {
+        post("X: y", &vec![b'a'; size]).is(413, "16 MiB");
+    }
+    for mebibytes in [17, 4000] {
+        post("Content-Encoding: gzip", &gzip_of_spaces(mebibytes)).is(413, "16 MiB");
+    }
+    for head in [
+        &b"\x04\x01"[..],
+        b"\xFF\xFF\xFF\xFF\xFF\xFF",
+        b"\0\x01\xFF\xFF\0\x10\0\x01",
+        b"\0\x01\xFF\xFF\xFF\xFF\xFF\xFF",
+    ] {
+        post("Content-Type: application/flowfile-v3", &[b"NiFiFF3", head].concat())
+            .is(413, "1024 attributes, of 1 MiB");
+    }
+    for size in [33 * KIB, 100 * KIB] {
+        assert_eq!(post(&format!("X: {}", "a".repeat(size)), b"a").status, 431);
+    }
+    assert_eq!(post("X: y", b"sound").status, 200);
+    wait_for_outcomes(&agent, 1, 0);
+}
+
+#[test]
+fn requests_past_those_that_may_be_under_way_are_told_to_come_again() {
+    let (agent, port) = listening("http_in");
+    let begin = |_| {
+        let mut request = connect(port);
+        request.write_all(b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\nExpect: 100-continue\r\n\r\n").unwrap();
+        let mut status = String::new();
+        BufReader::new(&request).read_line(&mut status).unwrap();
+        (request, status)
+    };
+    let under_way = Vec::from_iter((0..128).map(begin));
+    assert!(under_way.iter().all(|(_, status)| status.contains("100")));
+    assert!((0..1000).map(begin).all(|(_, status)| status.contains("503")));
+    drop(under_way);
+    wait_until("one is taken", || curl("POST", &format!("http://127.0.0.1:{port}/"), &[], b"sound").status == 200);
+    wait_for_outcomes(&agent, 1, 0);
+}
+
+#[test]
+fn a_polled_answer_that_is_too_large_is_refused() {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let agent = start(&format!("http_poll, url: 'http://{}/', every: 1s", server.local_addr().unwrap()), "{}");
+    for size in [16 * MIB + 1, HUGE, 1] {
+        let mut poll = server.accept().unwrap().0;
+        BufReader::new(&poll).lines().map_while(Result::ok).find(String::is_empty);
+        _ = poll.write_all(&[&b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n"[..], &vec![b'a'; size]].concat());
+    }
+    wait_for_outcomes(&agent, 1, 0);
+    assert!((agent.log() + &agent.read("refused")).contains("16 MiB"));
+}
+
+#[test]
+fn a_command_that_is_too_large_is_refused() {
+    let (port, token) = (free_port(), "0123456789abcdef0123");
+    let settings = format!("web: {{ listen: '127.0.0.1:{port}', tokens: {{ a: {{ token: {token}, role: admin }} }} }}");
+    let agent = start("file_in, paths: [in]", &settings);
+    wait_for_port(port);
+    let (url, header) =
+        (format!("http://127.0.0.1:{port}/api/v1/flow/validate"), format!("Authorization: Bearer {token}"));
+    for size in [MIB + 1, HUGE] {
+        curl("POST", &url, &["-H", &header], &vec![b' '; size]).is(413, "1 MiB");
+    }
+    for size in [8 * MIB + 1, HUGE] {
+        let (mut socket, mut answer) = (UnixStream::connect(agent.path("data/control.sock")).unwrap(), String::new());
+        _ = socket.write_all(&vec![b' '; size]);
+        BufReader::new(socket).read_line(&mut answer).unwrap();
+        assert!(answer.contains("8 MiB"), "{answer}");
+    }
+    assert_eq!(agent.status()["running"], true);
+}
