@@ -56,6 +56,19 @@ fn dead_letters_count_towards_the_quota_and_hold_their_sender_until_purged() {
     assert_eq!((purged + agent.queued("dead_letters"), agent.read("output").as_str()), (6000, "{}\n"));
 }
 
+#[test]
+fn a_dead_letter_keeps_no_more_than_itself_on_disk() {
+    let flow = "processors:
+      source: {type: file_in, paths: [input], follow: false}
+      reading: {type: parse, from: source, format: json}
+      out: {type: file_out, from: reading, path: output}";
+    let large = format!("{:?}", noise(1, 600_000)[0]);
+    let mut agent = agent_with_input(flow, &["no JSON".into(), large]);
+    agent.write("agent.yaml", "storage: { archive: 0 B }");
+    assert_eq!(agent.run_job().queued("dead_letters"), 1);
+    assert!(disk_usage(&agent.path("data/content")) < 64 << 10);
+}
+
 /// Starts the agent with its data on a file system of its own. Gives a path to that, which needs no privilege.
 fn start_on_small_disk(agent: &mut Agent, size: &str) -> std::path::PathBuf {
     fs::create_dir(agent.path("disk")).unwrap();

@@ -141,7 +141,7 @@ impl Handler<Spill> for Queues {
         let mut rows: Vec<_> = commit.appends.iter().map(encode).chain(events).collect();
         let written = match self.volumes.in_memory() {
             true => Ok(()),
-            false => self.move_to_file(rows.iter_mut().map(|spilled| &mut spilled.1)),
+            false => self.move_to_file(rows.iter_mut().map(|spilled| (&spilled.0, &mut spilled.1))),
         };
         let is_draining = |(key, queue): (&Key, &super::Queue)| {
             queue.share.is_some() && !key.is_dead_letters() && queue.extent.bytes() > 0

@@ -229,7 +229,7 @@ impl Queues {
         }
         if commit.inline_bytes() > self.quota.inline_limit() && !self.volumes.in_memory() {
             // A refusal here is a shortage or a failing volume, never a reason to doubt the database.
-            if let Err(error) = self.move_to_file(commit.rows.iter_mut().map(|(_, row)| row)) {
+            if let Err(error) = self.move_to_file(commit.rows.iter_mut().map(|(queue, row)| (&*queue, row))) {
                 *shortage = Some(error.to_string());
                 return Ok(false);
             }
@@ -249,8 +249,14 @@ impl Queues {
         Ok(true)
     }
 
+    /// Dead letters get a file of their own. They may stay for years, and would keep the delivered rows beside them.
+    pub(super) fn move_to_file<'r>(&self, rows: impl Iterator<Item = (&'r Key, &'r mut Row)>) -> io::Result<()> {
+        let (dead, others): (Vec<_>, Vec<_>) = rows.partition(|(queue, _)| queue.is_dead_letters());
+        [others, dead].into_iter().try_for_each(|rows| self.move_to_one_file(rows.into_iter().map(|(_, row)| row)))
+    }
+
     /// Writes the bodies of these rows to one file, and leaves each row naming its place there.
-    pub(super) fn move_to_file<'r>(&self, rows: impl Iterator<Item = &'r mut Row>) -> io::Result<()> {
+    fn move_to_one_file<'r>(&self, rows: impl Iterator<Item = &'r mut Row>) -> io::Result<()> {
         let rows: Vec<_> = rows.filter(|row| !row.is_elsewhere()).collect();
         if rows.is_empty() {
             return Ok(());
