@@ -102,6 +102,11 @@ pub async fn run(
     #[cfg(feature = "web")]
     let _web = crate::web::serve_agent(&config, &commands)?;
     let flow = checked.or_else(|| Some(flows.membership.as_ref()?.flow_at_start(&flows))).unwrap_or_else(Flow::none);
+    #[cfg(feature = "cluster")]
+    let flow = match flows.cluster.as_ref().filter(|_| flows.membership.is_none()) {
+        Some(cluster) => cluster.flow_at_start(&flows, flow),
+        None => flow,
+    };
     let plan = &flow.plan;
     if restart {
         weirgate_engine::restart(&agent.store, plan).await?;
@@ -111,8 +116,15 @@ pub async fn run(
     footprint::release_code();
     flows.switch_to(flow).await.context("cannot start the flow")?;
     let attendance = Attendance::join(&commands, &flows, &agent.store).await?;
+    #[cfg(feature = "cluster")]
+    let participation = crate::cluster::Participation::begin(
+        &commands,
+        &flows,
+        &agent.store,
+        attendance.as_ref().map(Attendance::relay),
+    );
     // A device stays in reach after a job, and workflows can always be started again.
-    let stays = attendance.is_some();
+    let stays = attendance.is_some() || config.cluster_name().is_some();
     #[cfg(feature = "workflows")]
     let stays = crate::workflows::take_up(&commands).await? || stays;
     drop(turn);
@@ -134,6 +146,10 @@ pub async fn run(
         std::process::exit(1);
     });
     let _turn = commands.turn().await;
+    #[cfg(feature = "cluster")]
+    if let Some(participation) = participation {
+        participation.leave().await;
+    }
     if let Some(attendance) = attendance {
         attendance.leave().await;
     }

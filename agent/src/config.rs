@@ -40,6 +40,8 @@ pub struct AgentSettings {
     provenance: ProvenanceSettings,
     pub log: LogSettings,
     pub fleet: Option<FleetSettings>,
+    #[cfg(feature = "cluster")]
+    pub cluster: Option<crate::cluster::ClusterSettings>,
     pub allow: Allow,
     #[cfg(feature = "web")]
     pub web: crate::web::WebSettings,
@@ -59,6 +61,8 @@ impl Settings for AgentSettings {
         }
         #[cfg(feature = "web")]
         self.web.check(objections);
+        #[cfg(feature = "cluster")]
+        self.cluster.iter().for_each(|cluster| cluster.check(objections));
         let storage = StorageSettings { provenance: self.provenance.clone(), ..self.storage.clone() };
         if let Err(error) = Quota::new(&storage, self.data_dir.as_deref().or(Some(Path::new(".")))) {
             objections.error("storage.max_size", error.to_string(), "write sizes with a unit, as in 512 MiB");
@@ -120,7 +124,15 @@ impl Config {
             id: self.settings.id.as_deref().map_or_else(|| identity::of_device(&self.data_dir), Text::from),
             labels: self.settings.labels.clone().into_iter().collect(),
             vars: self.settings.vars.clone().into_iter().collect(),
+            cluster: self.cluster_name().map(Text::from),
         })
+    }
+
+    pub fn cluster_name(&self) -> Option<&str> {
+        cfg_select! {
+            feature = "cluster" => { self.settings.cluster.as_ref().map(|cluster| cluster.name.as_str()) }
+            _ => { None }
+        }
     }
 
     /// Gives the plan and its warnings. Mistakes come back as [`Findings`].
@@ -157,6 +169,8 @@ impl Config {
         let (plan, mut findings) =
             plan::load_parsed(flow, &Surroundings { registry, device, connections, quota, variable });
         plan.iter().flat_map(|plan| &plan.steps).for_each(|step| self.check_client_id(&step.into(), &mut findings));
+        #[cfg(feature = "cluster")]
+        plan.iter().for_each(|plan| crate::cluster::advise(plan, &self.device(), &mut findings));
         (plan, findings)
     }
 
@@ -196,6 +210,12 @@ fn read(
         let fleet = node.take(|key| key == "fleet").get("fleet").filter(|fleet| !fleet.is_null()).cloned();
         let (settings, _) = Scope::default().enter(|| settings::read_checked(&node, &mut findings));
         let mut settings: AgentSettings = settings?;
+        #[cfg(feature = "cluster")]
+        if fleet.is_none() && settings.cluster.as_ref().is_some_and(|cluster| cluster.is_open_to_others()) {
+            let message = "with no password, whoever reaches ZooKeeper could change this node's flow";
+            let help = "add `password_file`; configs/cluster sets ZooKeeper up for it";
+            findings.push(Finding::error(node.locate("cluster.zookeeper"), message).help(help));
+        }
         settings.storage.provenance = settings.provenance.clone();
         Some((settings, node.get("connections").cloned(), fleet))
     });

@@ -2,6 +2,8 @@
 
 mod agent;
 mod cli;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod commands;
 mod config;
 mod control;

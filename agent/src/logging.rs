@@ -155,8 +155,9 @@ impl Visit for Line {
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Logger {
     fn enabled(&self, metadata: &Metadata, _: Context<S>) -> bool {
-        // The demo's broker is no part of the agent.
-        *metadata.level() <= level() && !["rumqttd", "actix_"].iter().any(|name| metadata.target().starts_with(name))
+        // The demo's broker is no part of the agent, and the agent tells of the others' trouble in its own words.
+        *metadata.level() <= level()
+            && !["rumqttd", "actix_", "zookeeper_client"].iter().any(|name| metadata.target().starts_with(name))
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {

@@ -1,6 +1,8 @@
 //! Runs the `weirgate` binary as a user would, against real files and servers on loopback.
 
 mod check;
+#[cfg(all(feature = "cluster", feature = "sql", feature = "processing", feature = "web"))]
+mod cluster;
 mod configs;
 #[cfg(feature = "demo")]
 mod demo;

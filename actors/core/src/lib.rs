@@ -25,7 +25,7 @@ pub use content::{Content, Importer};
 pub use expr::{Expression, Template};
 pub use monitor::Monitor;
 pub use parcel::{Outcome, Parcel};
-pub use processor::{Context, Device, Progress, RunId, Sink, Source, Transform};
+pub use processor::{Context, Device, Holding, Progress, RunId, Sink, Source, Transform};
 pub use record::{Record, RecordId};
 pub use registry::Registry;
 pub use session::{Moment, Piece, Port, Session};

@@ -40,6 +40,9 @@ pub trait Source: Sized + 'static {
     }
 }
 
+/// Names records that a transform holds back, such as a key's open window, for as long as it does.
+pub type Holding = (u128, i64);
+
 pub trait Transform: Sized + 'static {
     type Settings: Settings;
 
@@ -73,6 +76,11 @@ pub trait Transform: Sized + 'static {
     /// Emits what a stateful transform still holds when its input has ended. It is called until it gives the end.
     fn flush(&mut self, _session: &mut Session) -> Result<Progress> {
         Ok(Progress::End)
+    }
+
+    /// What its state holds of records that it has taken and not passed on.
+    fn holdings(&mut self, _session: &Session) -> Vec<Holding> {
+        Vec::new()
     }
 }
 
@@ -113,6 +121,8 @@ pub struct Device {
     pub id: Text,
     pub labels: Map,
     pub vars: Map,
+    /// The name of the cluster that it is a node of.
+    pub cluster: Option<Text>,
 }
 
 /// Names one run of a flow. It is the same after a kill, a stop, a failure or a reload, and new after a job has

@@ -7,9 +7,9 @@ use anyhow::Result;
 use schemars::{Schema, SchemaGenerator};
 
 use crate::settings::{self, Description, Findings, Node};
-use crate::{Context, Moment, Parcel, Progress, Record, Session, Settings, Sink, Source, Text, Transform};
+use crate::{Context, Holding, Moment, Parcel, Progress, Record, Session, Settings, Sink, Source, Text, Transform};
 
-type LocalFuture<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
+pub type LocalFuture<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
 
 pub trait AnySource {
     fn read<'a>(&'a mut self, session: &'a mut Session) -> LocalFuture<'a, Result<Progress>>;
@@ -32,6 +32,7 @@ pub trait AnyTransform {
     fn due(&self) -> Option<Moment>;
     fn wake(&mut self, session: &mut Session) -> Result<()>;
     fn flush(&mut self, session: &mut Session) -> Result<Progress>;
+    fn holdings(&mut self, session: &Session) -> Vec<Holding>;
 }
 
 impl<T: Transform> AnyTransform for T {
@@ -53,6 +54,10 @@ impl<T: Transform> AnyTransform for T {
 
     fn flush(&mut self, session: &mut Session) -> Result<Progress> {
         Transform::flush(self, session)
+    }
+
+    fn holdings(&mut self, session: &Session) -> Vec<Holding> {
+        Transform::holdings(self, session)
     }
 }
 

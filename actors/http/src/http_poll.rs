@@ -70,7 +70,7 @@ impl Settings for HttpPollSettings {
     }
 
     fn describe(&self) -> Description {
-        Description { emits: Emits::Unparsed, ..Description::default() }
+        Description { emits: Emits::Unparsed, runs_once: true, ..Description::default() }
     }
 }
 

@@ -10,8 +10,8 @@ mod properties;
 pub mod topic;
 
 pub use connection::{Address, Connection, Qos, Version, Will};
-pub use link::{Link, Traffic, close_links, flow_changed, traffic};
-pub use mqtt_in::MqttIn;
+pub use link::{Link, Traffic, close_links, flow_changed, has_left_groups, leave_groups, traffic};
+pub use mqtt_in::{MqttIn, Seat, SharedSource};
 pub use mqtt_out::{MqttOut, render_topic};
 pub use properties::Properties;
 pub use weirgate_net::tls::Tls;

@@ -57,6 +57,8 @@ pub struct Filter {
     /// Where the levels start, after any `$share/group/`.
     start: usize,
     captures: Vec<(usize, Text)>,
+    /// It was written with `agent.id`, so no other device has the same.
+    is_personal: bool,
 }
 
 weirgate_core::text_schema!(Filter, { "type": "string" });
@@ -65,6 +67,7 @@ impl FromStr for Filter {
     type Err = String;
 
     fn from_str(source: &str) -> Result<Self, String> {
+        let is_personal = source.contains("agent.id");
         let DeviceText(source) = source.parse()?;
         check_text(&source).map_err(|fault| format!("the filter {fault}"))?;
         let start = match source.strip_prefix("$share/").map(|rest| rest.split_once('/')) {
@@ -98,7 +101,7 @@ impl FromStr for Filter {
                 return Err("`+` must be a whole level\nwrite it like sensors/+/temp".into());
             }
         }
-        Ok(Self { text: format!("{}{}", &source[..start], levels.join("/")), start, captures })
+        Ok(Self { text: format!("{}{}", &source[..start], levels.join("/")), start, captures, is_personal })
     }
 }
 
@@ -109,6 +112,19 @@ impl Filter {
 
     pub fn is_shared(&self) -> bool {
         self.start > 0
+    }
+
+    /// The same as a shared subscription, unless it is one already, or is one device's own, or the broker's.
+    pub fn shared_in(&self, group: &str) -> Self {
+        if self.is_personal || self.is_shared() || self.text.starts_with("$SYS/") {
+            return self.clone();
+        }
+        let head = format!("$share/{group}/");
+        Self { start: head.len(), text: head + &self.text, ..self.clone() }
+    }
+
+    pub fn unshared(&self) -> Self {
+        Self { start: 0, text: self.text[self.start..].into(), ..self.clone() }
     }
 
     pub fn matches(&self, topic: &str) -> bool {

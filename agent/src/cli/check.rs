@@ -23,9 +23,14 @@ pub fn load(config: &Config, flow: Option<&Path>, registry: &Registry) -> Result
     file.and_then(|file| Flow::local(file, config, registry)).map_err(wrong_call)
 }
 
-/// A device in a fleet starts with a flow file that is wrong or missing too, so that a push can mend it.
+/// A device in a fleet starts with a flow file that is wrong or missing too, so that a push can mend it. A node of a
+/// cluster needs none.
 pub fn first_flow(config: &Config, flow: Option<PathBuf>, registry: &Registry) -> Result<FirstFlow> {
     let Some(fleet) = &config.settings.fleet else {
+        let path = flow.as_ref().unwrap_or(&config.default_flow);
+        if config.cluster_name().is_some() && !path.exists() {
+            return Ok(FirstFlow::Checked(Box::new(Flow { file: SourceFile::new(path, ""), ..Flow::none() })));
+        }
         return Ok(FirstFlow::Checked(Box::new(load(config, flow.as_deref(), registry)?)));
     };
     fleet.trusted_keys.iter().try_for_each(|path| PublicKey::read(path).map(drop)).map_err(wrong_call)?;

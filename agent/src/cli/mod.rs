@@ -2,6 +2,8 @@
 
 mod audit;
 mod check;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod door;
 mod fleet;
 #[cfg(feature = "workflows")]
@@ -161,6 +163,8 @@ impl Cli {
         match self.action {
             Action::Run { flow, restart, log_level, log_format } => {
                 let config = config()?;
+                let no_restart = "in a cluster, positions are the cluster's; give a source a new name to start it over";
+                anyhow::ensure!(!restart || config.cluster_name().is_none(), WrongCall(no_restart.into()));
                 let first = check::first_flow(&config, flow, registry)?;
                 let LogSettings { level, format } = config.settings.log;
                 let format = log_format.unwrap_or(format);

@@ -32,6 +32,10 @@ pub enum Action {
     #[command(subcommand)]
     #[cfg(feature = "workflows")]
     Job(super::job::Action),
+    /// Show the nodes of this agent's cluster, and offload or remove one
+    #[command(subcommand)]
+    #[cfg(feature = "cluster")]
+    Cluster(super::cluster::Action),
     /// Read the flow file again, and change only what differs; SIGHUP does the same
     Reload {
         /// Go back to the device's own flow file, even if a pushed flow is running
@@ -85,6 +89,8 @@ impl Action {
             Self::Provenance(action) => action.run(door, json, out).await,
             #[cfg(feature = "workflows")]
             Self::Job(action) => action.run(door, json, out).await,
+            #[cfg(feature = "cluster")]
+            Self::Cluster(action) => action.run(door, json, out).await,
             Self::Reload { local } => apply(door, Command::Reload { local }, json, out).await,
             Self::Flow(FlowAction::Apply { flow }) => {
                 apply(door, Command::FlowApply { text: read(flow)?, confined: false }, json, out).await

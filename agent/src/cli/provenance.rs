@@ -1,6 +1,6 @@
 //! `weirgate provenance`.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io::Write;
 
 use anyhow::{Result, bail, ensure};
@@ -106,17 +106,25 @@ fn cut(text: &str) -> String {
     text.char_indices().nth(COLUMN_CHARS).map_or(text.clone(), |(end, _)| format!("{}…", &text[..end]))
 }
 
+fn warn_of(missing: &[String]) {
+    for node in BTreeSet::from_iter(missing) {
+        crate::logging::tell(format_args!("warning: this leaves out {}", printable(node)));
+    }
+}
+
 async fn search(door: &mut Door, filter: Filter, limit: usize, json: bool, out: &mut impl Write) -> Result<()> {
-    let mut all = Found { events: Vec::new(), next: None };
+    let mut all = Found { events: Vec::new(), next: None, missing: Vec::new() };
     while all.events.len() < limit {
         let (after, limit) = (all.next, limit - all.events.len());
         let page: Found = door.call(Command::ProvenanceSearch { filter: filter.clone(), after, limit }).await?;
         all.events.extend(page.events);
         all.next = page.next;
+        all.missing.extend(page.missing);
         if all.next.is_none() {
             break;
         }
     }
+    warn_of(&all.missing);
     if json {
         return print_json(out, &all.events);
     }
@@ -125,9 +133,10 @@ async fn search(door: &mut Door, filter: Filter, limit: usize, json: bool, out: 
     }
     let rows = all.events.iter().map(|hit| {
         let texts = [&hit.id, hit.event.processor.as_str(), &hit.event.detail, hit.preview.as_deref().unwrap_or("-")];
-        [local(hit.event.time), kind(&hit.event)].into_iter().chain(texts.map(cut)).collect()
+        hit.node.clone().into_iter().chain([local(hit.event.time), kind(&hit.event)]).chain(texts.map(cut)).collect()
     });
-    table::print(out, &["TIME", "KIND", "RECORD", "PROCESSOR", "DETAIL", "CONTENT"], 6, rows.collect())?;
+    let heading = ["NODE", "TIME", "KIND", "RECORD", "PROCESSOR", "DETAIL", "CONTENT"];
+    table::print(out, &heading[usize::from(all.events[0].node.is_none())..], heading.len(), rows.collect())?;
     if all.next.is_some() {
         writeln!(out, "there may be older ones; -n shows more")?;
     }
@@ -195,6 +204,7 @@ fn print_shown(shown: Shown, out: &mut impl Write) -> Result<()> {
 }
 
 fn report(replayed: Replayed, dry_run: bool, json: bool, out: &mut impl Write) -> Result<()> {
+    warn_of(&replayed.missing);
     let records = counted(replayed.records, "record");
     let left =
         replayed.left.iter().map(|(why, count)| format!("{} left out: {}", counted(*count, "record"), printable(why)));

@@ -42,6 +42,10 @@ pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<(
         writeln!(out, "the job's run: {}", super::progress::counts(run))?;
     }
     writeln!(out)?;
+    #[cfg(feature = "cluster")]
+    if status.cluster.is_some() {
+        super::cluster::print_nodes(&door.call(Command::ClusterStatus).await?, out)?;
+    }
     if !status.flow.processors.is_empty() {
         let heading = ["PROCESSOR", "TYPE", "IN", "OUT", "DROPPED", "FAILED", "IN/S", "OUT/S", "WAIT IN", "WAIT OUT"];
         table::print(out, &heading, 2, status.flow.processors.iter().map(processor_row).collect())?;
@@ -54,6 +58,8 @@ pub async fn show(door: &mut Door, json: bool, out: &mut impl Write) -> Result<(
         table::print(out, &heading, 2, status.connections.iter().map(connection_row).collect())?;
     }
     let notes = notes(&status);
+    #[cfg(feature = "cluster")]
+    let notes = [status.cluster.as_ref().map(super::cluster::cluster_notes).unwrap_or_default(), notes].concat();
     if !notes.is_empty() {
         writeln!(out)?;
     }

@@ -77,8 +77,11 @@ impl Commands {
 
     pub(super) async fn apply_flow(&self, text: &str, is_confined: bool) -> Result<Applied> {
         let flows = self.flows()?;
-        self.keep_pushed_flow()?;
-        let flow = self.admit(self.check_text(text, is_confined))?;
+        // A cluster's flow can be changed through any node.
+        if flows.config.cluster_name().is_none() {
+            self.keep_pushed_flow()?;
+        }
+        let flow = self.admit(self.check_text(text, is_confined)).await?;
         // Through any link, and as private as it was.
         let path = flows.path.canonicalize().unwrap_or_else(|_| flows.path.clone());
         let permissions = path.metadata().map(|file| file.permissions());
@@ -90,7 +93,7 @@ impl Commands {
 
     pub(super) async fn reload(&self, replaces_push: bool) -> Result<Applied> {
         if replaces_push { self.keep_trial() } else { self.keep_pushed_flow() }?;
-        self.switch_to(self.admit(self.flows()?.read_local())?).await
+        self.switch_to(self.admit(self.flows()?.read_local()).await?).await
     }
 
     /// A stray SIGHUP must not undo a push.
@@ -109,13 +112,23 @@ impl Commands {
         Ok(())
     }
 
-    fn admit(&self, checked: Result<Flow>) -> Result<Flow> {
+    async fn admit(&self, checked: Result<Flow>) -> Result<Flow> {
         let flows = self.flows()?;
-        checked.map_err(|error| WrongCall(format!("the running flow is unchanged: {}", flows.explain(&error))).into())
+        let refuse = |error| WrongCall(format!("the running flow is unchanged: {}", flows.explain(&error)));
+        #[cfg(feature = "cluster")]
+        if let (Some(cluster), Ok(flow)) = (&flows.cluster, &checked) {
+            cluster.propose(flow, flows).await.map_err(refuse)?;
+        }
+        Ok(checked.map_err(refuse)?)
     }
 
     async fn switch_to(&self, flow: Flow) -> Result<Applied> {
         let flows = self.flows()?;
+        #[cfg(feature = "cluster")]
+        let flow = match &flows.cluster {
+            Some(cluster) => cluster.share(flow).await?,
+            None => flow,
+        };
         let warnings = Remark::all(&flow.warnings, &flows.config.redactor);
         flows.membership.iter().try_for_each(|membership| membership.return_to_own_flow())?;
         let difference = flows.switch_to(flow).await?;

@@ -31,6 +31,8 @@ pub use self::flow::{Applied, Checked, FlowText};
 pub use self::job::{JobAction, JobLog, Jobs, Submission};
 #[cfg(feature = "provenance")]
 pub use self::provenance::{Filter, Found, Lineage, Relative, Replayed, Shown};
+#[cfg(feature = "cluster")]
+pub use self::provenance::{Hit, MAX_HITS};
 pub use self::queue::{Moved, QueuedRecord, Records, Selection};
 pub use self::status::{QueueStatus, Status};
 pub use self::tap::{Tapped, TappedRecord};
@@ -162,6 +164,22 @@ pub enum Command {
         id: u64,
         after: u64,
     },
+    /// Asks each node for its status. Answers with [`crate::cluster::ClusterStatus`].
+    #[cfg(feature = "cluster")]
+    ClusterStatus,
+    /// Has a node close its sources and move its records to the others. It goes on after the answer.
+    #[cfg(feature = "cluster")]
+    ClusterOffload {
+        node: String,
+    },
+    #[cfg(feature = "cluster")]
+    ClusterResume {
+        node: String,
+    },
+    #[cfg(feature = "cluster")]
+    ClusterRemove {
+        node: String,
+    },
     /// Answers with the latest of [`Change`], newest first.
     Audit {
         limit: usize,
@@ -185,6 +203,8 @@ impl Command {
             Self::JobList { .. } | Self::JobShow { .. } | Self::JobLogs { .. } => false,
             #[cfg(feature = "workflows")]
             Self::JobSubmit { dry_run, .. } => !dry_run,
+            #[cfg(feature = "cluster")]
+            Self::ClusterStatus => false,
             _ => true,
         }
     }
@@ -299,6 +319,15 @@ impl Commands {
 
     /// `who` goes into the audit log.
     pub async fn execute(&self, who: &str, command: Command) -> Result<Box<RawValue>> {
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) = self.flows.as_ref().and_then(|flows| flows.cluster.as_ref()) {
+            return Box::pin(cluster.execute(self, who, command)).await;
+        }
+        self.execute_here(who, command).await
+    }
+
+    /// On this agent alone, even if it is a node of a cluster.
+    pub async fn execute_here(&self, who: &str, command: Command) -> Result<Box<RawValue>> {
         let _turn = if command.changes_something() { Some(self.turn().await) } else { None };
         let began = Instant::now();
         let answer = self.answer(who, &command).await;
@@ -359,6 +388,14 @@ impl Commands {
             Command::JobShow { id } => to_raw_value(&self.runs.read(*id, u64::MAX).await?.0)?,
             #[cfg(feature = "workflows")]
             Command::JobLogs { id, after } => to_raw_value(&self.job_log(*id, *after).await?)?,
+            #[cfg(feature = "cluster")]
+            Command::ClusterStatus => to_raw_value(&self.cluster_status().await?)?,
+            #[cfg(feature = "cluster")]
+            Command::ClusterOffload { .. } => to_raw_value(&self.cluster()?.begin_offload()?)?,
+            #[cfg(feature = "cluster")]
+            Command::ClusterResume { .. } => to_raw_value(&self.cluster()?.call_off_offload()?)?,
+            #[cfg(feature = "cluster")]
+            Command::ClusterRemove { node } => to_raw_value(&self.cluster()?.retire(node).await?)?,
             Command::FlowGraph => to_raw_value(&Graph::of(&self.flows()?.running().plan))?,
             Command::Audit { limit } => to_raw_value(&self.audit.latest(*limit))?,
             Command::LogLevel { level } => {

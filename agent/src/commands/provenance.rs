@@ -13,12 +13,12 @@ use weirgate_core::settings::{Scope, suggest};
 use weirgate_core::{Content, Expression, Period, RecordId, Text, Timestamp};
 use weirgate_engine::RETRY_SUFFIX;
 use weirgate_store::Key;
-use weirgate_store::provenance::{Entry, Member, Provenance, Query, Replay, StoredCopy};
+use weirgate_store::provenance::{Cursor, Entry, Member, Provenance, Query, Replay, StoredCopy};
 
 use super::{Commands, NotFound, QueuedRecord, WrongCall};
 use crate::logging::beginning;
 
-const MAX_HITS: usize = 1000;
+pub const MAX_HITS: usize = 1000;
 const PREVIEW_BYTES: u64 = 200;
 /// How much of a large record's file is shown.
 const FILE_START_BYTES: u64 = 4096;
@@ -85,6 +85,9 @@ pub struct Found {
     pub events: Vec<Hit>,
     /// Give this as `after` to go on. A long search answers early, so there may be more even after a short page.
     pub next: Option<String>,
+    /// The nodes of a cluster that were not searched, each with the reason.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missing: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -94,6 +97,13 @@ pub struct Hit {
     pub event: Entry,
     /// The start of the record's content as it was stored, if it still is.
     pub preview: Option<String>,
+    /// In a cluster, the node on which it happened.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// Where its node's search goes on after it. Only nodes tell each other that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(skip)]
+    pub cursor: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -137,6 +147,9 @@ pub struct Replayed {
     pub ids: Vec<String>,
     /// Records that matched and were not replayed, by the reason.
     pub left: BTreeMap<String, u64>,
+    /// The nodes of a cluster that had no part in it, each with the reason.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missing: Vec<String>,
 }
 
 fn start_of(content: &Content, bytes: u64) -> String {
@@ -183,10 +196,18 @@ impl Commands {
     pub(super) async fn search(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Found> {
         let (provenance, after) = (self.provenance()?, after.map(str::parse).transpose().map_err(wrong)?);
         let found = provenance.search(self.query(filter)?, after, limit.clamp(1, MAX_HITS)).await?;
-        let ids = found.hits.iter().map(|(id, _)| *id).collect();
+        let ids = found.hits.iter().map(|(id, ..)| *id).collect();
         let previews = provenance.copies(ids, |copy| start_of(&copy.record.content, PREVIEW_BYTES)).await?;
-        let hit = |(id, event): (RecordId, _)| Hit { id: id.to_string(), event, preview: previews.get(&id).cloned() };
-        Ok(Found { events: found.hits.into_iter().map(hit).collect(), next: found.next.map(|next| next.to_string()) })
+        let is_node = self.flows.as_ref().is_some_and(|flows| flows.config.cluster_name().is_some());
+        let hit = |(id, event, cursor): (RecordId, _, Cursor)| {
+            let (preview, cursor) = (previews.get(&id).cloned(), is_node.then(|| cursor.to_string()));
+            Hit { id: id.to_string(), event, preview, node: None, cursor }
+        };
+        Ok(Found {
+            events: found.hits.into_iter().map(hit).collect(),
+            next: found.next.map(|next| next.to_string()),
+            missing: Vec::new(),
+        })
     }
 
     async fn family(&self, id: &str) -> Result<Vec<Member>> {
@@ -262,6 +283,11 @@ impl Commands {
         if let Some(engine) = self.engine.as_ref().filter(|_| !is_dry_run) {
             engine.feed_retries().await?;
         }
-        replayed.map(|done| Replayed { records: done.records, ids: texts(&done.ids), left: done.left })
+        replayed.map(|done| Replayed {
+            records: done.records,
+            ids: texts(&done.ids),
+            left: done.left,
+            missing: Vec::new(),
+        })
     }
 }

@@ -37,6 +37,9 @@ pub struct Status {
     pub non_finite_as_null: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fleet: Option<FleetStatus>,
+    #[cfg(feature = "cluster")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<crate::cluster::Overview>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -149,6 +152,8 @@ impl Commands {
             queues,
             storage,
             non_finite_as_null: json::non_finite_written(),
+            #[cfg(feature = "cluster")]
+            cluster: self.flows.as_ref().and_then(|it| Some(it.cluster.as_ref()?.overview(&it.running().plan))),
             fleet: self.flows.as_ref().and_then(|flows| {
                 let membership = flows.membership.as_ref()?;
                 let problem = membership.monitor.snapshot().problem;

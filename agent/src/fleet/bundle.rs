@@ -72,6 +72,11 @@ impl Bundle {
         serde_json::to_vec(self).expect("it holds only text and a number")
     }
 
+    #[cfg(feature = "cluster")]
+    pub fn has_same_content(&self, other: &Self) -> bool {
+        self.flow == other.flow && self.files == other.files
+    }
+
     pub fn file_names(&self) -> impl Iterator<Item = &String> {
         self.files.keys()
     }

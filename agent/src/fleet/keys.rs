@@ -92,7 +92,7 @@ fn write_pem(path: &Path, kind: &str, der: &[u8], mode: u32) -> Result<()> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
+pub fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
     let bytes = ring::rand::generate(&SystemRandom::new()).ok().context("the system gives no random numbers")?;
     Ok(bytes.expose())
 }

@@ -14,5 +14,7 @@ mod signed;
 
 pub use self::bundle::{Bundle, place_carried_files};
 pub use self::keys::{PublicKey, SigningKey};
+#[cfg(feature = "cluster")]
+pub use self::keys::{nonce, random, sha256};
 pub use self::selector::Selector;
 pub use self::settings::{Allow, FleetSettings};

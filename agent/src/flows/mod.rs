@@ -28,6 +28,9 @@ pub use self::graph::Graph;
 #[cfg(feature = "workflows")]
 pub use self::secrets::{HIDDEN, SHORTEST_SECRET, is_secret_name};
 pub use self::secrets::{Redactor, first_written_secret, hide_secrets, restore_secrets, without_named_secrets};
+#[cfg(feature = "cluster")]
+use crate::cluster::Cluster;
+use crate::commands::{WrongCall, is_wrong_call};
 use crate::config::Config;
 use crate::fleet::device::Membership;
 use crate::logging::shortened;
@@ -123,6 +126,8 @@ pub struct Flows {
     pub path: PathBuf,
     /// `None` for an agent that is in no fleet.
     pub membership: Option<Rc<Membership>>,
+    #[cfg(feature = "cluster")]
+    pub cluster: Option<Rc<Cluster>>,
     pub changed_at: Cell<Instant>,
     /// Told of each change.
     pub switched: Notify,
@@ -134,7 +139,18 @@ impl Flows {
         let membership = config.settings.fleet.as_ref().map(|it| Membership::open(&config, it).map(Rc::new));
         let (membership, running) = (membership.transpose()?, RefCell::new(Rc::new(Flow::none())));
         let (changed_at, switched) = (Cell::new(Instant::now()), Notify::new());
-        Ok(Self { config, registry, engine, path, membership, changed_at, switched, running })
+        Ok(Self {
+            #[cfg(feature = "cluster")]
+            cluster: config.settings.cluster.as_ref().map(|it| Cluster::open(&config, it).map(Rc::new)).transpose()?,
+            config,
+            registry,
+            engine,
+            path,
+            membership,
+            changed_at,
+            switched,
+            running,
+        })
     }
 
     pub fn running(&self) -> Rc<Flow> {
@@ -155,15 +171,31 @@ impl Flows {
         Remark::errors(findings, &self.config.redactor)
     }
 
+    /// An error as another machine may see it.
+    pub fn for_afar(&self, error: &anyhow::Error) -> anyhow::Error {
+        match self.explain(error) {
+            text if is_wrong_call(error) => WrongCall(text).into(),
+            text => anyhow::anyhow!(text),
+        }
+    }
+
+    async fn run(&self, plan: &Plan) -> Result<()> {
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) = &self.cluster {
+            return cluster.run(plan, &self.engine).await;
+        }
+        self.engine.apply(plan.clone()).await
+    }
+
     /// After an error the flow that ran before runs again. The caller has the turn to make changes.
     pub async fn switch_to(&self, mut flow: Flow) -> Result<Difference> {
-        // Outside a fleet nobody gives out versions, and events should still tell one edit from the next.
-        if self.membership.is_none() {
+        // Outside a fleet or a cluster nobody gives out versions, and events should still tell one edit from the next.
+        if self.membership.is_none() && self.config.cluster_name().is_none() {
             flow.plan.version = saved_at(&self.path).unwrap_or_default();
         }
         let before = self.running();
-        if let Err(error) = self.engine.apply(flow.plan.clone()).await {
-            self.engine.apply(before.plan.clone()).await?;
+        if let Err(error) = self.run(&flow.plan).await {
+            self.run(&before.plan).await?;
             return Err(error);
         }
         for warning in Remark::all(&flow.warnings, &self.config.redactor) {
@@ -189,8 +221,11 @@ impl Flows {
     }
 }
 
-/// In UTC, as in 20270104185232, like the version of a push.
 fn saved_at(path: &Path) -> Option<u64> {
-    let time = Timestamp::try_from(path.metadata().ok()?.modified().ok()?).ok()?;
-    time.strftime("%Y%m%d%H%M%S").to_string().parse().ok()
+    Timestamp::try_from(path.metadata().ok()?.modified().ok()?).ok().map(version_at)
+}
+
+/// In UTC, as in 20270104185232, like the version of a push.
+pub fn version_at(time: Timestamp) -> u64 {
+    time.strftime("%Y%m%d%H%M%S").to_string().parse().unwrap_or_default()
 }

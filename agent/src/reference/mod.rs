@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde_json::{Map, Value, json};
 use weirgate_core::Registry;
 use weirgate_core::registry::{Kind, Role};
-use weirgate_engine::plan::{Limits, SinkOptions, TransformOptions, schema_of};
+use weirgate_engine::plan::{Limits, SinkOptions, SourceOptions, TransformOptions, schema_of};
 
 pub use self::markdown::markdown;
 use crate::config::AgentSettings;
@@ -70,7 +70,8 @@ fn role_options(role: Role) -> Value {
     match role {
         Role::Transform => schema_of(TransformOptions::json_schema),
         Role::Sink => schema_of(SinkOptions::json_schema),
-        Role::Source | Role::StatefulTransform => Value::Null,
+        Role::Source => schema_of(SourceOptions::json_schema),
+        Role::StatefulTransform => Value::Null,
     }
 }
 

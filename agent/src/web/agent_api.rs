@@ -255,6 +255,30 @@ fn routes() -> Vec<Route<Agent>> {
         command::<Lineage, _>("GET /api/v1/provenance/{id}/lineage", "A record and its relatives", |id, Nothing {}| {
             Ok(Command::ProvenanceLineage { id })
         }),
+        #[cfg(feature = "cluster")]
+        command::<crate::cluster::ClusterStatus, _>(
+            "GET /api/v1/cluster",
+            "Each node of the cluster, with its status",
+            |_, Nothing {}| Ok(Command::ClusterStatus),
+        ),
+        #[cfg(feature = "cluster")]
+        command::<(), _>(
+            "POST /api/v1/cluster/{name}/offload",
+            "Have a node close its sources and move its records to the others",
+            |node, Nothing {}| Ok(Command::ClusterOffload { node }),
+        ),
+        #[cfg(feature = "cluster")]
+        command::<(), _>(
+            "POST /api/v1/cluster/{name}/resume",
+            "Put an offloaded node back to work",
+            |node, Nothing {}| Ok(Command::ClusterResume { node }),
+        ),
+        #[cfg(feature = "cluster")]
+        command::<(), _>(
+            "POST /api/v1/cluster/{name}/remove",
+            "Take a node that is gone off the list",
+            |node, Nothing {}| Ok(Command::ClusterRemove { node }),
+        ),
         command::<Vec<Change>, _>("GET /api/v1/audit", "Who changed what, newest first", |_, limit: Limit| {
             Ok(Command::Audit { limit: limit.get() })
         }),

@@ -31,5 +31,6 @@ pub const ASSETS: &[(&str, &str)] = assets![
     "screens/editor.js",
     "screens/code.js",
     "screens/audit.js",
+    "screens/cluster.js",
     "screens/fleet.js",
 ];

@@ -36,6 +36,8 @@ fn every_route_of_the_openapi_document_needs_a_token_and_every_change_an_admins(
             let statuses = ["", "wrong-0123456789abcdef", READER].map(|token| site.call(token, &operation, "").status);
             let expected = match method.as_str() {
                 _ if path == "/healthz" => [200; 3],
+                // The reader gets in, and is told that this agent is in no cluster.
+                _ if path == "/api/v1/cluster" => [401, 401, 400],
                 "get" => [401, 401, 200],
                 _ => [401, 401, 403],
             };
@@ -46,7 +48,7 @@ fn every_route_of_the_openapi_document_needs_a_token_and_every_change_an_admins(
     }
     assert_eq!(
         (walked, site.agent.queued("dead_letters"), site.get("audit")),
-        (if has_run { 37 } else { 27 }, 1, audit)
+        (if has_run { 37 } else { 27 } + if cfg!(feature = "cluster") { 4 } else { 0 }, 1, audit)
     );
 }
 

@@ -14,8 +14,12 @@ fn sample() -> Record {
 }
 
 fn on_device<T>(read: impl FnOnce() -> T) -> T {
-    let device =
-        Device { id: "gw".into(), labels: Map::from_iter([("site", "n")]), vars: Map::from_iter([("kw", 50)]) };
+    let device = Device {
+        id: "gw".into(),
+        labels: Map::from_iter([("site", "n")]),
+        vars: Map::from_iter([("kw", 50)]),
+        cluster: None,
+    };
     Scope::new(&Arc::new(device)).enter(read).0
 }
 

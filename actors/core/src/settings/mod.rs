@@ -46,6 +46,8 @@ pub struct Description {
     pub finite: bool,
     /// A source whose state is forgotten when the whole job has finished, so that the next run starts over.
     pub starts_over: bool,
+    /// A source that every node of a cluster would get the same records from, so by default the primary alone runs it.
+    pub runs_once: bool,
     /// Its state tells what the other end holds, so an older copy must never be put back.
     pub mirrors_peer: bool,
     /// Its state holds records that it has taken and not passed on. So an older copy is never put back, and it is
@@ -70,6 +72,7 @@ impl Default for Description {
             emits: Emits::AsReceived,
             finite: false,
             starts_over: false,
+            runs_once: false,
             mirrors_peer: false,
             knows_last_parcel: false,
             holds_records: false,
@@ -79,6 +82,14 @@ impl Default for Description {
             resources: Vec::new(),
         }
     }
+}
+
+/// The nodes of a cluster on which a source runs.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RunOn {
+    All,
+    Primary,
 }
 
 /// Whether the records it emits have fields.

@@ -12,7 +12,9 @@ use anyhow::{Context as _, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, oneshot, watch};
+use tokio::task::JoinHandle;
 use weirgate_core::monitor::Snapshot;
+use weirgate_core::registry::OpenSource;
 use weirgate_core::{Clock, Device, Record, Text};
 use weirgate_store::{Store, one_way_messages};
 
@@ -106,6 +108,14 @@ impl Engine {
         self.ask(Order::FeedRetries).await?
     }
 
+    /// Runs each of these beside the named source, whose readers get its records, until it ends or the flow changes.
+    pub async fn run_errands(&self, errands: Vec<(Text, OpenSource)>) -> Result<()> {
+        for errand in self.ask(|reply| Order::RunErrands(errands, reply)).await? {
+            errand.await?;
+        }
+        Ok(())
+    }
+
     pub async fn status(&self) -> Result<FlowStatus> {
         self.ask(Order::Status).await
     }
@@ -147,6 +157,7 @@ impl Engine {
 enum Order {
     Apply(Box<Plan>, oneshot::Sender<Result<()>>),
     FeedRetries(oneshot::Sender<Result<()>>),
+    RunErrands(Vec<(Text, OpenSource)>, oneshot::Sender<Vec<JoinHandle<()>>>),
     SetStopped(Text, bool, oneshot::Sender<Result<()>>),
     Tap(Text, Option<Text>, oneshot::Sender<Option<Arc<Tap>>>),
     RecentInput(oneshot::Sender<Vec<(Text, Vec<Record>)>>),
@@ -187,6 +198,7 @@ impl Handler<Order> for Controller {
             match order {
                 Order::Apply(plan, reply) => _ = reply.send(running.apply(*plan).await),
                 Order::FeedRetries(reply) => _ = reply.send(running.feed_retries().await),
+                Order::RunErrands(errands, reply) => _ = reply.send(running.start_errands(errands)),
                 Order::SetStopped(name, is_stopped, reply) => {
                     _ = reply.send(running.set_stopped(name, is_stopped).await)
                 }

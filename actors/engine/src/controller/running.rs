@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tracing::Instrument;
 use weirgate_core::record::BatchSize;
-use weirgate_core::registry::{Opener, Role};
+use weirgate_core::registry::{OpenSource, Opener, Role};
 use weirgate_core::session::State;
 use weirgate_core::{Clock, Context, Device, Importer, Monitor, Port, Record, Session, Text};
 use weirgate_store::{DEAD_LETTERS, Key, Store};
@@ -48,6 +48,8 @@ pub struct Running {
     plan: Option<Arc<Plan>>,
     wired: HashMap<Text, Place>,
     shells: Vec<Shell>,
+    /// Hanging up on an errand stops it.
+    errands: Vec<watch::Sender<Place>>,
     next_serial: u64,
     monitors: HashMap<Text, Monitor>,
     switches: Switches,
@@ -83,6 +85,7 @@ impl Running {
             plan: None,
             wired,
             shells,
+            errands: Vec::new(),
             next_serial: 0,
             monitors,
             switches: Switches::default(),
@@ -341,6 +344,26 @@ impl Running {
         });
     }
 
+    pub fn start_errands(&mut self, errands: Vec<(Text, OpenSource)>) -> Vec<JoinHandle<()>> {
+        self.errands.retain(|errand| !errand.is_closed());
+        let start = |(name, open): (Text, OpenSource)| {
+            let (plan, place) = (self.plan.as_ref()?, self.wired.get(&name).filter(|it| !it.is_held)?.clone());
+            let context = place.outlets.context.clone();
+            let (root, store) = (Root::start(self.store.clone(), context.importer.limit, None), self.store.clone());
+            let session = Session::new(context, &plan.step(&name)?.description.ports, State::default())
+                .keeping_provenance(store.quota().keeps_provenance());
+            let (key, (sender, place)) = (Key::new(&plan.flow, &format!("{name}.errand")), watch::channel(place));
+            self.errands.push(sender);
+            let (on_end, on_finish, pacer) = (Box::new(|| ()), Box::new(|| ()), self.intake.clone());
+            Some(actix::spawn(source::start(
+                Harness { key, root, store, place, on_end, on_finish, pacer },
+                session,
+                open,
+            )))
+        };
+        errands.into_iter().filter_map(start).collect()
+    }
+
     pub async fn feed_retries(&mut self) -> Result<()> {
         let Some(plan) = self.plan.clone().filter(|_| self.failure.is_none()) else { return Ok(()) };
         for (key, queue) in self.store.report().await?.queues {
@@ -371,6 +394,7 @@ impl Running {
     }
 
     async fn stop_shells(&mut self, chosen: impl Fn(&Shell) -> bool) {
+        self.errands.clear();
         // Dropping the rest of each hangs up on it, so all stop side by side.
         let tasks: Vec<_> = self.shells.extract_if(.., |shell| chosen(shell)).map(|shell| shell.task).collect();
         for task in tasks {

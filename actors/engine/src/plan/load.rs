@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use weirgate_core::registry::{Kind, Role};
-use weirgate_core::settings::{self, Finding, Findings, Node, Scope, Shape, SourceFile, Unset, suggest};
+use weirgate_core::settings::{self, Finding, Findings, Node, RunOn, Scope, Shape, SourceFile, Unset, suggest};
 use weirgate_core::{Device, Registry, Text};
 use weirgate_store::{DEAD_LETTERS, Quota};
 
-use super::{Limits, Plan, SinkOptions, Step, TransformOptions, graph, schema_of};
+use super::{Limits, Plan, SinkOptions, SourceOptions, Step, TransformOptions, graph, schema_of};
 
 const SECTIONS: [&str; 3] = ["connections", "limits", "processors"];
 const MAX_PROCESSORS: usize = 1000;
@@ -144,19 +144,22 @@ impl Loader<'_> {
         let mut findings = Findings::default();
         let (parts, reach) = scope.enter(|| {
             let configured = (kind.configure)(&own, &mut findings);
-            let (transform, sink) = match kind.role {
-                Role::Sink => (Some(TransformOptions::default()), settings::read_checked(&options, &mut findings)),
-                _ => (settings::read_checked(&options, &mut findings), Some(SinkOptions::default())),
-            };
-            Some((configured?, transform?, sink?))
+            let (mut source, mut transform, mut sink) = Default::default();
+            match kind.role {
+                Role::Source => source = settings::read_checked::<SourceOptions>(&options, &mut findings)?,
+                Role::Sink => sink = settings::read_checked(&options, &mut findings)?,
+                _ => transform = settings::read_checked(&options, &mut findings)?,
+            }
+            Some((configured?, source, transform, sink))
         });
         let is_news = |finding: &&Finding| has_connection || !finding.message.contains("`connection` is missing");
         findings.all().iter().filter(is_news).chain(&reach.warnings).for_each(|it| self.findings.push(it.clone()));
-        let (configured, transform, sink) = parts?;
+        let (configured, source, transform, sink) = parts?;
         Some(Step {
             name,
             kind: kind.name,
             role: kind.role,
+            runs_on_primary: source.run_on.map_or(configured.description.runs_once, |it| it == RunOn::Primary),
             opener: configured.opener,
             description: configured.description,
             inputs: Vec::new(),
@@ -227,7 +230,8 @@ fn extra_keys(kind: &Kind) -> ExtraKeys {
     let role = match kind.role {
         Role::Transform => keys(&schema_of(TransformOptions::json_schema)),
         Role::Sink => keys(&schema_of(SinkOptions::json_schema)),
-        Role::Source | Role::StatefulTransform => None,
+        Role::Source => keys(&schema_of(SourceOptions::json_schema)),
+        Role::StatefulTransform => None,
     };
     let schema = schema_of(kind.schema);
     let [role, own, connection] =

@@ -11,12 +11,12 @@ use weirgate_core::monitor::printable;
 use weirgate_core::registry::{Opener, Role};
 use weirgate_core::session::State;
 use weirgate_core::settings::{Description, Finding, Findings, Node, Reach, Span};
-use weirgate_core::{Clock, Context, Device, Monitor, Port, Session, Text, testing};
+use weirgate_core::{Clock, Context, Device, Holding, Monitor, Port, Session, Text, testing};
 use weirgate_store::{MAIN_FLOW, Share};
 
 pub use self::limits::Limits;
 pub use self::load::{Surroundings, connect, keys_of, load, load_parsed};
-pub use self::options::{SinkOptions, TransformOptions, schema_of};
+pub use self::options::{SinkOptions, SourceOptions, TransformOptions, schema_of};
 use crate::shells::guarded;
 
 #[derive(Clone)]
@@ -38,6 +38,8 @@ pub struct Step {
     pub name: Text,
     pub kind: &'static str,
     pub role: Role,
+    /// A source that, in a cluster, the primary alone runs.
+    pub runs_on_primary: bool,
     pub opener: Opener,
     pub description: Description,
     pub inputs: Vec<Input>,
@@ -98,10 +100,8 @@ impl Plan {
     /// apart from loading, since a pushed flow must first be found to have the right to its files.
     pub fn try_files(&self, device: &Arc<Device>, findings: &mut Findings) {
         for step in self.steps.iter().filter(|step| !step.description.has_side_effects) {
-            let (Opener::Transform(open), Some((_, span))) = (&step.opener, step.reach.files.first()) else { continue };
-            let (clock, device) = (Clock::system(), device.clone());
-            let context = Context { device, monitor: Monitor::silent(clock.clone()), ..testing::context(clock) };
-            if let Err(error) = guarded(|| open(&Session::new(context, &step.description.ports, State::default()))) {
+            let Some((_, span)) = step.reach.files.first() else { continue };
+            if let Err(error) = step.holdings(device, State::default()) {
                 findings.push(Finding::error(span, printable(&format!("{error:#}"))));
             }
         }
@@ -113,6 +113,15 @@ impl Plan {
 }
 
 impl Step {
+    /// Opens a transform apart from the flow, to learn which records it holds back in this state.
+    pub fn holdings(&self, device: &Arc<Device>, state: State) -> anyhow::Result<Vec<Holding>> {
+        let (Opener::Transform(open), clock) = (&self.opener, Clock::system()) else { return Ok(Vec::new()) };
+        let (device, monitor) = (device.clone(), Monitor::silent(clock.clone()));
+        let context = Context { device, monitor, ..testing::context(clock) };
+        let session = Session::new(context, &self.description.ports, state);
+        guarded(|| Ok(open(&session)?.holdings(&session)))
+    }
+
     /// Whether a running instance of `self` can stand for `other`, wherever each is wired.
     pub fn same_as(&self, other: &Self) -> bool {
         let same_files = self.reach.files.iter().map(|it| &it.0).eq(other.reach.files.iter().map(|it| &it.0));

@@ -5,12 +5,23 @@ use std::num::NonZeroU8;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
-use weirgate_core::settings::Objections;
+use weirgate_core::settings::{Objections, RunOn};
 use weirgate_core::{ByteSize, Expression, Period, Settings};
 use weirgate_store::WhenFull;
 
 const MAX_CONCURRENCY: u8 = 64;
 const SMALLEST_QUEUE: ByteSize = ByteSize(16 << 10);
+
+/// Every source takes this too.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct SourceOptions {
+    /// The nodes of a cluster that run it. The default is `primary` for `modbus_in`, `sql_in` and `http_poll`, and
+    /// otherwise `all`. A single agent runs every source.
+    pub run_on: Option<RunOn>,
+}
+
+impl Settings for SourceOptions {}
 
 /// Every transform that keeps no state takes these too.
 #[derive(Default, Deserialize, JsonSchema)]

@@ -88,7 +88,8 @@ impl Settings for ModbusInSettings {
     }
 
     fn describe(&self) -> Description {
-        Description { emits: Emits::Parsed, resources: self.connection.resources(), ..Description::default() }
+        let resources = self.connection.resources();
+        Description { emits: Emits::Parsed, runs_once: true, resources, ..Description::default() }
     }
 }
 

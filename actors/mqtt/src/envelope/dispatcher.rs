@@ -23,6 +23,8 @@ use crate::{Properties, Qos, stable_hash};
 const ENVELOPES_IN_FLIGHT: usize = 6;
 /// How long after the broker has taken all the envelopes the receiver is asked about them. It doubles with each probe.
 const FIRST_PROBE: Duration = Duration::from_secs(1);
+/// How often a part is offered to receivers that take turns, to find the one that has those before it.
+const MAX_BOUNCES: u32 = 32;
 const PROBES_BEFORE_PROBLEM: u32 = 3;
 /// Room for a frame's own fields and a packet's.
 const WRAPPING: usize = 80;
@@ -58,6 +60,9 @@ struct State {
     /// The number of the oldest envelope in `flight`, and where that starts.
     oldest: (u32, Cursor),
     flight: VecDeque<Sent>,
+    /// How many may be in flight. It is one once receivers are known to take turns, so that each starts a pass.
+    window: usize,
+    bounces: u32,
     /// Messages that the broker has not answered.
     with_broker: usize,
     probe_at: Option<Instant>,
@@ -98,6 +103,8 @@ impl Dispatcher {
             pass: [0; 8],
             oldest: Default::default(),
             flight: VecDeque::new(),
+            window: ENVELOPES_IN_FLIGHT,
+            bounces: 0,
             with_broker: 0,
             probe_at: None,
             probes: 0,
@@ -206,7 +213,7 @@ impl State {
     fn send_more(&mut self, wire: &mut Wire) -> Option<Instant> {
         let wrapping = WRAPPING + self.topic.len() + self.sender.len() + self.sink.len();
         let limit = (wire.max_packet().min(self.max_message_size) as usize).saturating_sub(wrapping);
-        while !self.is_stalled() && self.flight.len() < ENVELOPES_IN_FLIGHT && self.may_send(wire) {
+        while !self.is_stalled() && self.flight.len() < self.window && self.may_send(wire) {
             if self.packer.cursor.token >= self.parcels.end() {
                 return None;
             }
@@ -273,6 +280,13 @@ impl State {
     }
 
     fn hear(&mut self, Answer { pass, next, trouble }: Answer, now: Instant) {
+        if pass == self.pass && trouble == Some(Trouble::Shared) {
+            self.window = 1;
+            // The first of a pass is always taken, and sending it again would only repeat it to another receiver.
+            if self.oldest.0 == 0 && next == 0 && self.probes == 0 {
+                return;
+            }
+        }
         // A receiver that has restarted counts from 0 again, and its trouble is then with none of those in flight.
         let trouble = trouble.map(|trouble| if next < self.oldest.0 { Trouble::Missing } else { trouble });
         let count = next.saturating_sub(self.oldest.0) as usize;
@@ -281,7 +295,7 @@ impl State {
         }
         for sent in self.flight.drain(..count) {
             (self.oldest.1.token..sent.end.token).for_each(|token| self.parcels.settle(token, Outcome::Delivered));
-            (self.oldest, self.failures) = ((self.oldest.0 + 1, sent.end), 0);
+            (self.oldest, self.failures, self.bounces) = ((self.oldest.0 + 1, sent.end), 0, 0);
             if self.probes == 0 {
                 self.size.note_answer(now - sent.at, sent.was_full);
             }
@@ -294,10 +308,15 @@ impl State {
             (oldest..self.parcels.end()).find_map(|token| Some((token, self.parcels.get(token)?.id)));
         match (trouble, oldest_in_flight) {
             (None, _) if self.flight.is_empty() && had_stalled => self.start_over(false, now),
+            _ if self.window == 1 && self.oldest.0 > 0 && !self.flight.is_empty() => self.start_over(false, now),
             (None, _) if count > 0 => self.probes = 0,
             (None, _) => {}
             (Some(Trouble::ResumeAt(held)), Some((_, id))) => {
-                self.oldest.1.within = Some((id, held));
+                let is_behind = self.oldest.1.within.is_some_and(|(record, at)| record == id && held < at);
+                self.bounces = if self.window == 1 && is_behind { (self.bounces + 1) % MAX_BOUNCES } else { 0 };
+                if self.bounces == 0 {
+                    self.oldest.1.within = Some((id, held));
+                }
                 self.start_over(false, now);
             }
             (Some(Trouble::Known), Some((token, _))) => {

@@ -71,6 +71,8 @@ pub enum Trouble {
     Busy(String),
     /// It never can.
     Refused(String),
+    /// As `Missing`, from one of several receivers that share the topic. Another may have got what is missing.
+    Shared,
 }
 
 impl<'a> Frame<'a> {

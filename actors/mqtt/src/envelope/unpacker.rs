@@ -29,6 +29,7 @@ pub struct Unpacker {
     part: Option<Arrived>,
     /// Otherwise any client could pass its records off as coming from a topic that the broker denies it.
     trusts_topics: bool,
+    is_shared: bool,
 }
 
 /// One sink of one agent, on one topic.
@@ -49,10 +50,10 @@ struct Arrived {
 }
 
 impl Unpacker {
-    pub fn new(link: &Link, monitor: &Monitor, trusts_topics: bool) -> Self {
+    pub fn new(link: &Link, monitor: &Monitor, trusts_topics: bool, is_shared: bool) -> Self {
         let answers = Rc::new(Answers::new(monitor.clone()));
         link.attach(answers.clone());
-        Self { passes: HashMap::new(), answers, link: link.waker(), part: None, trusts_topics }
+        Self { passes: HashMap::new(), answers, link: link.waker(), part: None, trusts_topics, is_shared }
     }
 
     /// False if the message is no envelope. `captured` gives the attributes that the filter takes from its topic.
@@ -141,6 +142,7 @@ impl Unpacker {
         };
         match (number.cmp(&state.next), load) {
             _ if state.trouble.is_some() => {}
+            (Ordering::Greater, _) if self.is_shared => state.trouble = Some(Trouble::Shared),
             (Ordering::Greater, _) => state.trouble = Some(Trouble::Missing),
             (Ordering::Less, _) | (_, Load::Probe) => {}
             (_, Load::Records(block)) => {

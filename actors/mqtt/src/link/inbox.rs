@@ -180,6 +180,11 @@ impl Inbox {
         }
     }
 
+    /// The latest arrival is never acknowledged, so the broker keeps it for the session's next connection.
+    pub fn leave_with_broker(&mut self) {
+        self.owed.pop_back_if(|(number, ..)| *number == self.arrivals);
+    }
+
     pub fn owe_completion(&mut self, id: u16) {
         self.owed.push_back((self.arrivals, frame::PUBCOMP, id));
     }
@@ -204,6 +209,10 @@ impl Inbox {
         takers.for_each(|other| give(other, message.clone()));
         give(first, message);
         None
+    }
+
+    pub fn is_empty(&self, id: u64) -> bool {
+        self.subscribers.iter().all(|it| it.id != id || it.kept.is_empty())
     }
 
     pub fn has_news(&self, id: u64) -> bool {

@@ -43,6 +43,7 @@ const LINGER: Duration = Duration::from_secs(5);
 
 thread_local!(static LINKS: RefCell<Vec<Rc<Shared>>> = RefCell::default());
 thread_local!(static AWAITS_FLOW: Cell<bool> = const { Cell::new(false) });
+thread_local!(static LEAVES_GROUPS: Cell<bool> = const { Cell::new(false) });
 
 struct Shared {
     settings: Connection,
@@ -53,6 +54,7 @@ struct Shared {
     users: Cell<usize>,
     /// When the link ends, set while it has no user.
     ends_at: Cell<Option<Instant>>,
+    lingers: Cell<bool>,
     ended: Cell<bool>,
     driver: Cell<Option<std::task::Waker>>,
     /// Told when the connection comes or goes, when all has been written, and when the link has ended.
@@ -107,11 +109,24 @@ pub async fn close_links() {
 /// While there is no flow, what a lasting session brings stays with the broker, for the flow that is to come.
 pub fn flow_changed(has_flow: bool) {
     AWAITS_FLOW.set(!has_flow);
-    for link in LINKS.with_borrow(Vec::clone) {
+    // One that has been let go acknowledges nothing more.
+    for link in LINKS.with_borrow(Vec::clone).iter().filter(|link| link.lingers.get() || link.users.get() > 0) {
         let client = &mut *link.change();
         client.awaits_flow = !has_flow;
         client.forget_departed();
     }
+}
+
+/// Takes this thread's links out of their shared subscriptions, so that the other members get all, or puts them back.
+pub fn leave_groups(leaves: bool) {
+    LEAVES_GROUPS.set(leaves);
+    LINKS.with_borrow(Vec::clone).iter().for_each(|link| link.change().leave_groups(leaves));
+}
+
+/// Whether each broker that can be reached has confirmed that, and all that it has sent is acknowledged.
+pub fn has_left_groups() -> bool {
+    let has_left = |it: &Client| !it.is_connected() || it.subscriptions.is_settled() && it.inbox.owes_nothing();
+    LINKS.with_borrow(|links| links.iter().all(|link| has_left(&link.client.borrow())))
 }
 
 /// Of each link of this thread.
@@ -162,6 +177,7 @@ impl Link {
             rivals.iter().for_each(|link| link.end_in(Duration::ZERO));
             let mut client = Client::new(settings, &client_id, now);
             client.awaits_flow = AWAITS_FLOW.get();
+            client.leave_groups(LEAVES_GROUPS.get());
             let shared = Rc::new(Shared {
                 client: RefCell::new(client),
                 settings: settings.clone(),
@@ -170,6 +186,7 @@ impl Link {
                 opened: now,
                 users: Cell::new(0),
                 ends_at: Cell::new(None),
+                lingers: Cell::new(true),
                 ended: Cell::new(false),
                 driver: Cell::new(None),
                 changed: Notify::new(),
@@ -182,6 +199,18 @@ impl Link {
         shared.ends_at.set(None);
         let user = shared.change().add_user(monitor.clone());
         Ok(Self { shared, user })
+    }
+
+    /// The link ends with its last user, since another agent may be about to use its client id.
+    pub fn never_linger(&self) {
+        self.shared.lingers.set(false);
+    }
+
+    /// For the session of a client that is away: takes it out of its groups, and acknowledges only what is subscribed to.
+    pub fn be_guest(&self) {
+        let client = &mut *self.shared.change();
+        client.is_guest = true;
+        client.leave_groups(true);
     }
 
     /// The address in use, or the next to be tried.
@@ -247,7 +276,7 @@ impl Drop for Link {
         self.shared.change().remove_user(self.user);
         self.shared.users.set(self.shared.users.get() - 1);
         if self.shared.users.get() == 0 && self.shared.ends_at.get().is_none() {
-            self.shared.end_in(LINGER);
+            self.shared.end_in(if self.shared.lingers.get() { LINGER } else { Duration::ZERO });
         }
     }
 }
@@ -283,6 +312,11 @@ impl Subscription {
         let own = client.inbox.subscribers.iter().find(|it| it.user == self.link.user)?;
         let is_settled = client.is_connected() && client.subscriptions.is_settled();
         is_settled.then(|| client.subscriptions.problem(&own.interest).map_or(Ok(()), Err))
+    }
+
+    /// Whether all that has been taken is acknowledged, and nothing waits.
+    pub fn is_idle(&self) -> bool {
+        self.link.shared.client.borrow().inbox.is_empty(self.id)
     }
 
     /// Unsubscribes at once, where dropping it would wait for a successor.

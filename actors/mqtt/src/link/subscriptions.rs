@@ -27,6 +27,10 @@ pub struct Terms {
 }
 
 impl Terms {
+    fn is_shared(&self) -> bool {
+        self.filter.starts_with("$share/")
+    }
+
     pub fn tag(&self) -> usize {
         (stable_hash(0, self.filter.as_bytes()) % frame::MAX_BODY + 1) as usize
     }
@@ -68,6 +72,8 @@ pub struct Subscriptions {
     is_hearsay: bool,
     pub recheck_at: Option<Instant>,
     pub is_stale: bool,
+    /// It gives up its shared subscriptions, and still takes what they have brought.
+    pub is_leaving_groups: bool,
 }
 
 impl Subscriptions {
@@ -109,6 +115,8 @@ impl Subscriptions {
         } else if self.held.session != session || may_be_empty {
             self.doubted.extend(self.held.terms.iter().map(|terms| terms.filter.clone()));
         }
+        // Another node of a cluster may have taken the session out of its groups meanwhile.
+        self.doubted.extend(self.held.terms.iter().filter(|it| it.is_shared()).map(|terms| terms.filter.clone()));
         // A request that was never answered may or may not have been carried out.
         for (_, request) in self.requests.drain() {
             self.doubted.push(match request {
@@ -148,6 +156,7 @@ impl Subscriptions {
         }
         self.is_stale = false;
         self.wanted = merge(subscribers, settings, welcome);
+        self.wanted.retain(|it| !(self.is_leaving_groups && it.filter.is_shared()));
         let doubted = std::mem::take(&mut self.doubted);
         let mut next_id = || {
             self.last_id = self.last_id.checked_add(1).unwrap_or_default().max(LAST_PUBLISH_ID + 1);
@@ -233,6 +242,10 @@ impl Subscriptions {
         if tags.is_empty() || !self.wanted.iter().any(|it| tags.contains(&it.terms.tag())) {
             return matching().next().is_some();
         }
+        // Each copy may go to another member of the group, so all must choose alike.
+        if let Some(first) = matching().next().filter(|filter| filter.is_shared()) {
+            return self.wanted.iter().any(|it| it.terms.filter == first.as_str() && tags.contains(&it.terms.tag()));
+        }
         let mut oldest_first = self.held.terms.iter().chain(self.wanted.iter().map(|it| &it.terms));
         let oldest = oldest_first.find(|terms| matching().any(|filter| filter.as_str() == terms.filter));
         oldest.is_some_and(|terms| tags.contains(&terms.tag()))
@@ -240,7 +253,7 @@ impl Subscriptions {
 
     /// What keeps a subscriber from getting its messages.
     pub fn problem(&self, interest: &Interest) -> Option<String> {
-        interest.filters.iter().find_map(|own| {
+        interest.filters.iter().filter(|own| !(self.is_leaving_groups && own.is_shared())).find_map(|own| {
             let wanted = self.wanted.iter().map(|it| &it.filter);
             let same = wanted.clone().find(|it| it.as_str() == own.as_str());
             let filter = same.or_else(|| wanted.clone().find(|it| it.covers(own))).unwrap_or(own).as_str();

@@ -1,5 +1,6 @@
 //! The source that subscribes to topics.
 
+mod shared;
 mod stored;
 
 use std::collections::HashMap;
@@ -9,11 +10,12 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use weirgate_core::record::{ERROR, FAILED_IN, PARTIAL};
-use weirgate_core::settings::{Description, Emits, Objections};
-use weirgate_core::{ByteSize, Map, Port, Progress, Session, Settings, Source, Text};
+use weirgate_core::settings::{Description, Emits, Objections, RunOn};
+use weirgate_core::{ByteSize, Context, Map, Monitor, Port, Progress, Session, Settings, Source, Text};
 
+pub use self::shared::{Seat, SharedSource};
 use crate::envelope::Unpacker;
-use crate::link::{Interest, Message, Retained, Subscription};
+use crate::link::{Held, Interest, Message, Retained, Subscription};
 use crate::topic::Filter;
 use crate::{Connection, Link, Qos, properties};
 
@@ -26,7 +28,7 @@ const CACHED_TOPIC_BYTES: usize = 256;
 /// It sets the attributes `topic` and `retain`, and one for each `{capture}` in the filter. An MQTT 5 message may add
 /// `content_type`, `response_topic`, `correlation_data`, `user_properties`, `message_expiry` and `utf8`.
 /// A record from another agent's envelope keeps its id and attributes, and gets `sender` and `envelope_topic`.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MqttInSettings {
     /// The broker.
@@ -45,6 +47,11 @@ pub struct MqttInSettings {
     /// The envelopes of other agents are unpacked and answered, unless this is false. If it is true, their senders are
     /// trusted to name each record's `topic`. Otherwise that is the envelope's, and theirs is `original_topic`.
     envelope: Option<bool>,
+    /// In a cluster, the nodes share the messages out through the broker, unless this is false: then each gets all.
+    /// Writing true accepts that they lose their order.
+    share: Option<bool>,
+    /// With `primary`, one node of a cluster takes all messages, in a session that passes from primary to primary.
+    run_on: Option<RunOn>,
 }
 
 fn default_max_message_size() -> ByteSize {
@@ -87,46 +94,21 @@ impl Source for MqttIn {
 
     fn open(settings: Arc<MqttInSettings>, session: &Session) -> Result<Self> {
         let context = session.context();
-        let max_size = settings.max_message_size.0.min(context.importer.limit);
-        let subscription = Link::open(&settings.connection, &context.device, &context.monitor)?.subscribe(Interest {
-            name: context.name.clone(),
-            filters: settings.topics.clone(),
-            qos: settings.qos,
-            retained: settings.retained,
-            max_size,
-            held: stored::held(session),
-            is_urgent: false,
-        });
-        let unpacker = (settings.envelope != Some(false))
-            .then(|| Unpacker::new(subscription.link(), &context.monitor, settings.envelope == Some(true)));
-        Ok(Self { subscription, unpacker, recorder: Recorder { settings, max_size, attributes: HashMap::new() } })
+        let own = Arc::unwrap_or_clone(settings).on_node(&context.name, &context.device);
+        let source = Self::subscribe(own, context, &context.monitor, stored::held(session))?;
+        if context.device.cluster.is_some() && source.recorder.settings.run_on == Some(RunOn::Primary) {
+            source.subscription.link().never_linger();
+        }
+        Ok(source)
     }
 
     async fn read(&mut self, session: &mut Session) -> Result<Progress> {
         loop {
             self.subscription.wait().await;
             let has_stored = self.subscription.take_held().is_some_and(|held| stored::set_held(session, &held));
-            let origin = self.subscription.link().address();
-            let receipt = self.subscription.take(|message| {
-                if session.is_full() || self.unpacker.as_ref().is_some_and(Unpacker::has_part) {
-                    return false;
-                }
-                let captured = || self.recorder.attributes(message);
-                if !self.unpacker.as_mut().is_some_and(|unpacker| unpacker.take(session, &origin, message, captured)) {
-                    self.recorder.record(session, &origin, message);
-                }
-                true
-            });
-            if let Some(unpacker) = &mut self.unpacker {
-                unpacker.write_part(session).await?;
+            if self.take(session, |_| true).await? || has_stored {
+                return Ok(Progress::More);
             }
-            match receipt {
-                Some(receipt) if receipt.is_awaited() => session.after_commit(|| receipt.acknowledge()),
-                Some(receipt) => session.tidy_after_commit(|| receipt.acknowledge()),
-                None if has_stored => {}
-                None => continue,
-            }
-            return Ok(Progress::More);
         }
     }
 
@@ -135,9 +117,55 @@ impl Source for MqttIn {
     }
 }
 
+impl MqttIn {
+    /// `monitor` shows the link's problems.
+    fn subscribe(settings: MqttInSettings, context: &Context, monitor: &Monitor, held: Option<Held>) -> Result<Self> {
+        let max_size = settings.max_message_size.0.min(context.importer.limit);
+        let subscription = Link::open(&settings.connection, &context.device, monitor)?.subscribe(Interest {
+            name: context.name.clone(),
+            filters: settings.topics.clone(),
+            qos: settings.qos,
+            retained: settings.retained,
+            max_size,
+            held,
+            is_urgent: false,
+        });
+        let is_shared = settings.topics.iter().any(Filter::is_shared);
+        let unpacker = (settings.envelope != Some(false))
+            .then(|| Unpacker::new(subscription.link(), monitor, settings.envelope == Some(true), is_shared));
+        Ok(Self { subscription, unpacker, recorder: Recorder { settings, max_size, attributes: HashMap::new() } })
+    }
+
+    /// Takes a batch of the waiting messages, and makes records of those that are wanted. False if none waited.
+    async fn take(&mut self, session: &mut Session, is_wanted: impl Fn(&Message) -> bool) -> Result<bool> {
+        let origin = self.subscription.link().address();
+        let receipt = self.subscription.take(|message| {
+            if session.is_full() || self.unpacker.as_ref().is_some_and(Unpacker::has_part) {
+                return false;
+            }
+            let captured = || self.recorder.attributes(message);
+            if is_wanted(message)
+                && !self.unpacker.as_mut().is_some_and(|unpacker| unpacker.take(session, &origin, message, captured))
+            {
+                self.recorder.record(session, &origin, message);
+            }
+            true
+        });
+        if let Some(unpacker) = &mut self.unpacker {
+            unpacker.write_part(session).await?;
+        }
+        match receipt {
+            Some(receipt) if receipt.is_awaited() => session.after_commit(|| receipt.acknowledge()),
+            Some(receipt) => session.tidy_after_commit(|| receipt.acknowledge()),
+            None => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
 /// Turns messages into records.
 struct Recorder {
-    settings: Arc<MqttInSettings>,
+    settings: MqttInSettings,
     max_size: u64,
     /// By topic, for a message that is retained and for one that is not.
     attributes: HashMap<Text, [Map; 2]>,

@@ -88,6 +88,12 @@ impl Settings for SqlInSettings {
 
     fn describe(&self) -> Description {
         let (finite, starts_over) = (!self.when().is_set(), self.cursor.is_none());
-        Description { emits: Emits::Parsed, finite, starts_over: finite && starts_over, ..Description::default() }
+        Description {
+            emits: Emits::Parsed,
+            finite,
+            starts_over: finite && starts_over,
+            runs_once: true,
+            ..Description::default()
+        }
     }
 }

@@ -56,8 +56,8 @@ impl std::str::FromStr for Cursor {
 }
 
 pub struct Hits {
-    /// Newest first.
-    pub hits: Vec<(RecordId, Entry)>,
+    /// Newest first, each with where to go on after it.
+    pub hits: Vec<(RecordId, Entry, Cursor)>,
     /// Where to go on, if there may be more.
     pub next: Option<Cursor>,
 }
@@ -153,7 +153,7 @@ impl Reader {
             };
             for (Cursor(row, at, _), event, ids) in candidates.iter().filter(|_| !matches.is_empty()) {
                 for id in matches.shared_with(ids.ranges()).ranges().flatten().rev() {
-                    hits.push((id_of(id), Entry::of(event)));
+                    hits.push((id_of(id), Entry::of(event), Cursor(*row, *at, id)));
                     if hits.len() >= limit {
                         return Ok(Hits { hits, next: Some(Cursor(*row, *at, id)) });
                     }

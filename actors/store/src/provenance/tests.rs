@@ -41,7 +41,7 @@ async fn numbers(store: &Store, query: Query) -> Vec<u64> {
     let (mut all, mut after) = (Vec::new(), None);
     loop {
         let page = store.provenance().search(query.clone(), after, 7).await.unwrap();
-        all.extend(page.hits.iter().map(|(id, _)| id.counter));
+        all.extend(page.hits.iter().map(|(id, ..)| id.counter));
         after = page.next;
         if after.is_none() {
             all.reverse();

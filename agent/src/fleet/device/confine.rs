@@ -82,6 +82,8 @@ fn guarded_paths(config: &Config, own_flow: &Path) -> Vec<PathBuf> {
     }
     #[cfg(feature = "web")]
     named.extend(settings.web.secret_files());
+    #[cfg(feature = "cluster")]
+    named.extend(settings.cluster.iter().flat_map(|cluster| &cluster.password_file));
     // The packages keep the agent's environment in device.env, and the kernel shows it under /proc.
     let environment = path.iter().map(|path| path.with_file_name("device.env")).chain(["/proc/self".into()]);
     let own = [data_dir, own_flow].into_iter().chain(path.as_deref()).map(PathBuf::from).chain(environment);

@@ -32,10 +32,7 @@ impl Member {
                 Action::Run(run) => self.deploy(&push, run).await,
                 Action::Undo(version) => self.undo(*version, push.version).await,
             };
-            let used = Vec::from_iter(self.flows.running().carried.iter().map(|(_, place)| place.clone()));
-            #[cfg(feature = "workflows")]
-            let used = [used, self.commands.runs.carried_files()].concat();
-            self.membership.tidy(&used);
+            self.membership.tidy(&self.commands);
             self.membership.changed.notify_one();
             footprint::release_code();
             let Err(error) = done else {
@@ -120,7 +117,7 @@ impl Member {
     }
 
     async fn examine(&self, bytes: &[u8], version: u64, run: &Run) -> Result<(Candidate, Judge)> {
-        let checked = load::check(&Bundle::from_bytes(bytes)?, &self.flows, &self.membership)?;
+        let checked = load::check(&Bundle::from_bytes(bytes)?, &self.flows, &self.membership.folder)?;
         let mut candidate = checked.with_files_tried(&self.flows)?;
         (candidate.flow.plan.version, candidate.flow.pushed_as) = (version, version);
         let judge = Judge::begin(self, &candidate.flow.plan, run).await?;

@@ -143,7 +143,7 @@ impl Ledger {
 }
 
 impl Good {
-    fn is_push(&self, version: u64) -> bool {
+    pub fn is_push(&self, version: u64) -> bool {
         self.bundle.is_some() && self.pushed_as == version
     }
 }

@@ -9,9 +9,10 @@ use weirgate_core::settings::{Finding, Findings, Node, SourceFile};
 use weirgate_engine::Plan;
 use weirgate_store::WhenFull;
 
-use super::Membership;
 use super::confine::Confinement;
 use super::membership::put;
+use crate::commands::Commands;
+use crate::fleet::keys::sha256;
 use crate::fleet::{Bundle, place_carried_files};
 use crate::flows::{Flow, Flows, Origin};
 
@@ -24,22 +25,22 @@ pub struct Candidate {
     files: Vec<(PathBuf, Vec<u8>)>,
 }
 
-/// Checks a bundle, and puts its files in their places.
-pub fn unpack(bundle: &Bundle, flows: &Flows, membership: &Membership) -> Result<Candidate> {
-    let candidate = check(bundle, flows, membership)?;
+/// Checks a bundle, and puts its files in their places under `folder`.
+pub fn unpack(bundle: &Bundle, flows: &Flows, folder: &Path) -> Result<Candidate> {
+    let candidate = check(bundle, flows, folder)?;
     candidate.write_files()?;
     Ok(candidate)
 }
 
 /// Writes nothing. Mistakes come back as findings.
-pub fn check(bundle: &Bundle, flows: &Flows, membership: &Membership) -> Result<Candidate> {
+pub fn check(bundle: &Bundle, flows: &Flows, folder: &Path) -> Result<Candidate> {
     // Relative paths start where those of the device's own flow do.
     let name = Path::new(&bundle.name).file_name().unwrap_or("flow.yaml".as_ref());
     let file = SourceFile::new(flows.path.with_file_name(name), &bundle.flow);
     let (mut document, mut files) = (Node::parse(&file), Vec::new());
     for written in bundle.file_names() {
         let content = bundle.file(written)?;
-        files.push((written, membership.place_of(written, &content), content));
+        files.push((written, place_of(folder, written, &content), content));
     }
     let carried: Vec<_> = files.iter().map(|(written, place, _)| (String::clone(written), place.clone())).collect();
     document.iter_mut().for_each(|document| place_carried_files(document, &carried));
@@ -56,6 +57,23 @@ pub fn check(bundle: &Bundle, flows: &Flows, membership: &Membership) -> Result<
         }
         _ => Err(warnings.into()),
     }
+}
+
+/// The place depends only on the content, so a processor whose files are the same keeps running.
+fn place_of(folder: &Path, name: &str, content: &[u8]) -> PathBuf {
+    let name = Path::new(name).file_name().unwrap_or("file".as_ref());
+    folder.join("files").join(&sha256(content)[..16]).join(name)
+}
+
+/// Deletes the files under `folder` that neither the running flow nor a workflow's run needs.
+pub fn tidy_files(folder: &Path, commands: &Commands) {
+    let Ok(flows) = commands.flows() else { return };
+    let used: Vec<_> = flows.running().carried.iter().map(|(_, place)| place.clone()).collect();
+    #[cfg(feature = "workflows")]
+    let used = [used, commands.runs.carried_files()].concat();
+    let is_used = |place: &Path| used.iter().any(|file| file.starts_with(place));
+    let places = std::fs::read_dir(folder.join("files")).into_iter().flatten().flatten().map(|entry| entry.path());
+    places.filter(|place| !is_used(place)).for_each(|place| _ = std::fs::remove_dir_all(place));
 }
 
 fn plan(document: Result<Node, Finding>, flows: &Flows) -> Result<(Plan, Findings)> {

@@ -13,6 +13,7 @@ use weirgate_store::{create_private, write_atomically};
 use super::ledger::{Good, KeyChanges, Ledger};
 use super::load;
 use super::starts::ShortRuns;
+use crate::commands::Commands;
 use crate::config::Config;
 use crate::fleet::keys::sha256;
 use crate::fleet::protocol::{Standing, Topics, Verdict};
@@ -31,7 +32,7 @@ pub struct Membership {
     pub(super) short_runs: ShortRuns,
     /// Set while the flow is waiting to start.
     pub(super) put_off_by: Cell<Option<Duration>>,
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     key_files: Vec<FilePath>,
     ledger: RefCell<Ledger>,
     stuck: RefCell<Option<Verdict>>,
@@ -95,7 +96,7 @@ impl Membership {
 
     pub(super) fn load(&self, good: &Good, flows: &Flows) -> Result<Flow> {
         let mut flow = match &good.bundle {
-            Some(digest) => load::unpack(&self.kept_bundle(digest)?, flows, self)?.flow,
+            Some(digest) => load::unpack(&self.kept_bundle(digest)?, flows, &self.folder)?.flow,
             None if flows.path.exists() => flows.read_local()?,
             None => {
                 tracing::info!("there is no {}, so nothing runs until a flow is pushed", flows.path.display());
@@ -211,28 +212,19 @@ impl Membership {
         Bundle::from_bytes(&bytes)
     }
 
-    /// The place depends only on the content, so a processor whose files are the same keeps running.
-    pub(super) fn place_of(&self, name: &str, content: &[u8]) -> PathBuf {
-        let name = Path::new(name).file_name().unwrap_or("file".as_ref());
-        self.folder.join("files").join(&sha256(content)[..16]).join(name)
-    }
-
-    /// Deletes the bundles of flows that are no longer kept, and the files that are not `used`.
-    pub(super) fn tidy(&self, used: &[PathBuf]) {
-        let entries = |name| fs::read_dir(self.folder.join(name)).into_iter().flatten().flatten();
+    /// Deletes the bundles of flows that are no longer kept, and the files that are not in use.
+    pub(super) fn tidy(&self, commands: &Commands) {
+        let bundles = fs::read_dir(self.folder.join("bundles")).into_iter().flatten().flatten();
         let is_kept = |name: &str| self.ledger().good.iter().any(|good| good.bundle.as_deref() == Some(name));
-        for bundle in entries("bundles").filter(|entry| !is_kept(&entry.file_name().to_string_lossy())) {
+        for bundle in bundles.filter(|entry| !is_kept(&entry.file_name().to_string_lossy())) {
             _ = fs::remove_file(bundle.path());
         }
-        let is_used = |folder: &Path| used.iter().any(|file| file.starts_with(folder));
-        for folder in entries("files").map(|entry| entry.path()).filter(|folder| !is_used(folder)) {
-            _ = fs::remove_dir_all(folder);
-        }
+        load::tidy_files(&self.folder, commands);
     }
 }
 
 /// Writes nothing if the file is as it should be.
-pub(super) fn put(path: &Path, content: &[u8]) -> Result<()> {
+pub fn put(path: &Path, content: &[u8]) -> Result<()> {
     if fs::read(path).is_ok_and(|present| present == content) {
         return Ok(());
     }

@@ -3,9 +3,11 @@
 pub mod confine;
 mod deploy;
 mod ledger;
-mod load;
+pub mod load;
 mod membership;
 mod orders;
+#[cfg(feature = "cluster")]
+mod relay;
 mod report;
 mod requests;
 mod starts;
@@ -28,6 +30,8 @@ pub use self::membership::Membership;
 use self::orders::{Address, Orders};
 use self::requests::Sessions;
 use self::trial::Judge;
+#[cfg(feature = "cluster")]
+pub use self::{membership::put, relay::Relay};
 use super::post::{Heard, Listener, Post, payload_of};
 use super::protocol::BundleId;
 use super::selector::Labels;

@@ -14,12 +14,14 @@ use crate::fleet::signed::Signed;
 pub enum Address {
     All,
     ThisDevice,
+    /// Passed on by another node of its cluster, whichever of them it was meant for.
+    Cluster,
 }
 
 #[derive(Default)]
 pub struct Orders {
     /// By address: the payload, to be read again when the keys change, and the pushes in it that count.
-    held: RefCell<[(Vec<u8>, Vec<Push>); 2]>,
+    pub(super) held: RefCell<[(Vec<u8>, Vec<Push>); 3]>,
     changed: Notify,
 }
 
@@ -55,7 +57,7 @@ impl Member {
     pub(super) fn take_pushes(&self, address: Address, payload: &[u8], is_replay: bool) {
         let (keys, mut pushes, mut refusal) = (self.membership.trusted_keys(), Vec::new(), None);
         let mut admit = |push: Push| {
-            if !push.to.matches(&self.id, &self.labels) {
+            if !matches!(address, Address::Cluster) && !push.to.matches(&self.id, &self.labels) {
                 ensure!(matches!(address, Address::All), "version {} is meant for {}", push.version, push.to);
                 return Ok(());
             }
@@ -98,7 +100,7 @@ impl Member {
         }
         if self.membership.ledger().keys.version > before {
             self.membership.set_refused(None);
-            for address in [Address::All, Address::ThisDevice] {
+            for address in [Address::All, Address::ThisDevice, Address::Cluster] {
                 let (payload, _) = self.orders.held.borrow()[address as usize].clone();
                 self.take_pushes(address, &payload, true);
             }

@@ -11,7 +11,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::{Member, load};
-use crate::commands::{Answer, Command, WrongCall, is_wrong_call};
+use crate::commands::{Answer, Command, WrongCall};
 use crate::fleet::Bundle;
 use crate::fleet::keys::nonce;
 use crate::fleet::protocol::{AnswerPart, Ask, BundleId, MAX_ANSWER, MAX_PAYLOAD, Request};
@@ -120,7 +120,7 @@ impl Member {
     async fn dry_run(&self, bundle: &BundleId) -> Result<Box<RawValue>> {
         bundle.check()?;
         let bundle = Bundle::from_bytes(&self.fetch(bundle).await?)?;
-        let checked = load::check(&bundle, &self.flows, &self.membership);
+        let checked = load::check(&bundle, &self.flows, &self.membership.folder);
         let flow = checked.and_then(|it| it.with_files_tried(&self.flows)).map(|candidate| candidate.flow);
         Ok(to_raw_value(&self.commands.try_flow(flow).await?)?)
     }
@@ -130,11 +130,7 @@ impl Member {
             ensure!(answer.get().len() < MAX_ANSWER, "the answer is over the limit of {MAX_ANSWER} bytes");
             Ok(answer)
         });
-        let hide = |error: anyhow::Error| match self.flows.explain(&error) {
-            text if is_wrong_call(&error) => WrongCall(text).into(),
-            text => anyhow::anyhow!(text),
-        };
-        let whole = serde_json::to_string(&Answer::from(outcome.map_err(hide)))?;
+        let whole = serde_json::to_string(&Answer::from(outcome.map_err(|error| self.flows.for_afar(&error))))?;
         let (mut rest, mut texts) = (whole.as_str(), Vec::new());
         while !rest.is_empty() {
             let text;

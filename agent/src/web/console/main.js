@@ -4,6 +4,7 @@ import { forgetToken, get, hasToken, keepToken, repeat, Unauthorized } from "./a
 import { badge, card, field, fill, h, heading, messageOf, notice, refresh, toasts } from "./dom.js";
 import { compact } from "./format.js";
 import { auditScreen } from "./screens/audit.js";
+import { clusterScreen } from "./screens/cluster.js";
 import { deadLettersScreen } from "./screens/dead-letters.js";
 import { editorScreen } from "./screens/editor.js";
 import { fleetScreen } from "./screens/fleet.js";
@@ -21,6 +22,7 @@ import { tapScreen } from "./screens/tap.js";
 const PAGES = {
   agent: [
     { name: "flow", title: "Flow", show: flowScreen },
+    { name: "cluster", title: "Cluster", show: clusterScreen },
     { name: "history", title: "History", show: historyScreen },
     { name: "tap", title: "Tap", show: tapScreen },
     { name: "dead-letters", title: "Dead letters", show: deadLettersScreen },
@@ -84,6 +86,7 @@ class Console {
     this.links = this.pages
       .filter(({ title }) => title)
       .map(({ name, title }) => h("a", { href: `#/${name}` }, title, name === "dead-letters" && this.deadLetters));
+    this.offerCluster(false);
     const user = [h("span", {}, session.name), session.role === "read_only" && badge("read-only")];
     const header = h(
       "header",
@@ -93,6 +96,11 @@ class Console {
       h("span", { class: "user" }, user, h("button", { click: () => this.close() }, "Sign out")),
     );
     fill(document.body, header, this.outage, this.main, toasts);
+  }
+
+  /** @param {boolean} isNode */
+  offerCluster(isNode) {
+    for (const link of this.links) link.hidden = link.hash === "#/cluster" && !isNode;
   }
 
   open() {
@@ -122,6 +130,7 @@ class Console {
     const status = answer;
     const dead = status.queues.find(({ name }) => name === "dead_letters")?.records;
     this.status = status;
+    this.offerCluster(Boolean(status.cluster));
     document.title = `${status.id} · Weirgate`;
     refresh(this.device, status.id);
     refresh(this.deadLetters, dead ? badge(compact(dead), "bad") : "");

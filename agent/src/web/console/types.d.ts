@@ -57,6 +57,19 @@ interface Status {
   queues: Queue[];
   storage: { used_bytes: number; max_bytes: number; problem: string | null; damage: string[] };
   fleet?: { version: number; on_trial: boolean; stuck: Verdict | null; rejected: Verdict[]; problem: string | null };
+  cluster?: { name: string; problem: string | null; nodes: ClusterNode[]; standing_by: string[] };
+}
+interface ClusterNode {
+  id: string;
+  state: "connecting" | "connected" | "disconnected" | "offloading" | "offloaded";
+  since: string | null;
+  primary: boolean;
+  coordinator: boolean;
+  flow_version: number | null;
+  problem: string | null;
+}
+interface Cluster extends NonNullable<Status["cluster"]> {
+  statuses: Record<string, Status>;
 }
 interface Verdict {
   version: number;
@@ -122,8 +135,10 @@ interface Entry {
 interface Hit extends Entry {
   id: string;
   preview: string | null;
+  node?: string;
 }
 interface Found {
+  missing?: string[];
   events: Hit[];
   next: string | null;
 }

@@ -62,7 +62,7 @@ impl Settings for ScheduleSettings {
     }
 
     fn describe(&self) -> Description {
-        Description { emits: Emits::Unparsed, ..Description::default() }
+        Description { emits: Emits::Unparsed, runs_once: true, ..Description::default() }
     }
 }
 

@@ -43,6 +43,8 @@ pub struct Client {
     pub flush_wanted: bool,
     /// The session may hold messages whose subscribers are yet to come.
     pub awaits_flow: bool,
+    /// The session is another client's, whose other messages must stay in it.
+    pub is_guest: bool,
     /// How many connections have ended.
     pub losses: u64,
     /// Time-outs since a message was last answered. Each doubles the patience, so that a slow link gets through.
@@ -114,6 +116,7 @@ impl Client {
             health_changed: false,
             flush_wanted: false,
             awaits_flow: false,
+            is_guest: false,
             losses: 0,
             timeouts: 0,
             visit: Visit::new(now),
@@ -145,6 +148,11 @@ impl Client {
             self.count("unsubscribed", dropped);
         }
         self.subscriptions.is_stale = true;
+    }
+
+    pub fn leave_groups(&mut self, leaves: bool) {
+        (self.subscriptions.is_leaving_groups, self.subscriptions.is_stale) = (leaves || self.is_guest, true);
+        self.health_changed = true;
     }
 
     pub fn is_connected(&self) -> bool {

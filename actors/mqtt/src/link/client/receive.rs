@@ -193,6 +193,9 @@ impl Client {
     fn deliver(&mut self, message: Message, size: usize) {
         let stray = self.inbox.deliver(message, size, |interest, message| self.subscriptions.is_for(interest, message));
         let Some(Message { topic, .. }) = stray else { return self.subscriptions.message_arrived() };
+        if self.is_guest {
+            return self.inbox.leave_with_broker();
+        }
         let mut filters = self.inbox.subscribers.iter().flat_map(|it| &it.interest.filters);
         if !filters.any(|filter| filter.matches(&topic)) {
             self.count("unsubscribed", 1);

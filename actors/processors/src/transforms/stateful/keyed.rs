@@ -11,7 +11,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use weirgate_core::stored::Stored;
-use weirgate_core::{Map, Moment, Progress, Record, Session, Timestamp, Transform};
+use weirgate_core::{Holding, Map, Moment, Progress, Record, Session, Timestamp, Transform};
 
 use super::rule::{Name, Rule, Turn, Worth, decode, encode};
 
@@ -155,6 +155,16 @@ impl<R: Rule> Transform for Keyed<R> {
         }
         self.store(session);
         Ok(if self.unflushed.is_empty() { Progress::End } else { Progress::More })
+    }
+
+    fn holdings(&mut self, session: &Session) -> Vec<Holding> {
+        let of_key = |(id, entry): (&u128, &mut Entry<R::Memory>)| {
+            let (id, is_stored) = (*id, entry.contents.is_none());
+            let held = R::held(&entry.contents(session).memory);
+            entry.contents.take_if(|_| is_stored);
+            held.into_iter().map(move |number| (id, number))
+        };
+        self.entries.iter_mut().flat_map(of_key).collect()
     }
 }
 

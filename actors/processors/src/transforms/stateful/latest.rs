@@ -168,6 +168,10 @@ impl Rule for LatestSettings {
         }
     }
 
+    fn held(board: &Board) -> Vec<i64> {
+        Vec::from_iter(board.next_tick.filter(|_| board.has_news).map(|tick| tick.0))
+    }
+
     fn worth(&self, board: &Board) -> Worth {
         if board.slots.is_empty() { Worth::Nothing } else { Worth::Spare }
     }

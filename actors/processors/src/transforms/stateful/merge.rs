@@ -212,6 +212,10 @@ impl Rule for MergeSettings {
         turn.session.emit(Record { time: from_micros(bin.time), ..merged }, Port::SUCCESS);
     }
 
+    fn held(bin: &Bin) -> Vec<i64> {
+        Vec::from_iter((bin.count > 0).then_some(bin.opened.0))
+    }
+
     fn worth(&self, bin: &Bin) -> Worth {
         if bin.count == 0 { Worth::Nothing } else { Worth::Spare }
     }

@@ -46,6 +46,11 @@ pub trait Rule: Settings {
     /// Emits what is held, since no more will come.
     fn flush(_memory: &mut Self::Memory, _turn: &mut Turn<Self::Shape>) {}
 
+    /// A number for each thing that `flush` would emit, which stays the same until it has been.
+    fn held(_memory: &Self::Memory) -> Vec<i64> {
+        Vec::new()
+    }
+
     fn worth(&self, memory: &Self::Memory) -> Worth;
 
     /// Stores what is too large to be written again with each change, under its key's name and a `/`.

@@ -121,6 +121,10 @@ impl Rule for SampleSettings {
         }
     }
 
+    fn held(round: &Round) -> Vec<i64> {
+        Vec::from_iter(round.last.as_ref().and(round.began).map(|began| began.0))
+    }
+
     fn worth(&self, round: &Round) -> Worth {
         if round.count == 0 && round.began.is_none() { Worth::Nothing } else { Worth::Spare }
     }

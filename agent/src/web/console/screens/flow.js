@@ -5,7 +5,7 @@ import { drawDiagram, line } from "../diagram.js";
 import { adminButton, attempt, badge, card, empty, facts, fill, h, heading, notice, refresh, tile } from "../dom.js";
 import { age, bytes, compact, counted, describeStuck, duration, grouped, rate } from "../format.js";
 
-/** @typedef {[tone: "bad" | "warn", who: string, text: string]} Concern */
+/** @typedef {[tone: "bad" | "warn" | "info", who: string, text: string]} Concern */
 
 /** An error that is older than this no longer marks its processor. */
 const FRESH_ERROR_MS = 60000;
@@ -106,10 +106,24 @@ function fleetConcerns({ fleet }) {
   ];
 }
 
+/**
+ * @param {Status} status
+ * @returns {(Concern | "" | false | null)[]}
+ */
+function clusterConcerns({ cluster }) {
+  if (!cluster) return [];
+  const waiting = cluster.standing_by.join(", ");
+  return [
+    cluster.problem && ["bad", "cluster", cluster.problem],
+    waiting && ["info", "cluster", `Only the primary runs ${waiting}, and this node is not the primary.`],
+  ];
+}
+
 /** @param {Status} status */
 function concerns(status) {
   /** @type {(Concern | "" | 0 | false | null)[]} */
   const all = [status.storage.problem && ["bad", "storage", status.storage.problem], ...fleetConcerns(status)];
+  all.push(...clusterConcerns(status));
   for (const damage of status.storage.damage) all.push(["bad", "storage", damage]);
   for (const { name, full, unread, dropped, records } of status.queues) {
     all.push(full && ["bad", name, "Its queue is full, and holds its senders back."]);

@@ -10,6 +10,7 @@ import {
   h,
   heading,
   messageOf,
+  notice,
   prose,
   reasonOf,
   select,
@@ -49,6 +50,7 @@ const withZones = (entered) =>
 
 /** @param {Hit} hit */
 const cells = (hit) => [
+  ...(hit.node ? [hit.node] : []),
   timeOf(hit.time),
   kindOf(hit),
   recordLink(hit.id),
@@ -59,9 +61,10 @@ const cells = (hit) => [
 
 /** @type {(page: HTMLElement, visit: Visit) => Promise<void>} */
 export async function provenanceScreen(page, { session, query, signal }) {
-  /** @type {Graph} */
-  const graph = await get("flow/graph", signal);
-  const table = new Table(["Time", "Event", "Record", "Processor", "Detail", "Content"]);
+  /** @type {[Graph, Status]} */
+  const [graph, { cluster }] = await Promise.all([get("flow/graph", signal), get("status", signal)]);
+  const missing = h("div");
+  const table = new Table([...(cluster ? ["Node"] : []), "Time", "Event", "Record", "Processor", "Detail", "Content"]);
   const foot = h("div", { class: "foot" });
   let searches = 0;
   /** @type {(name: string, more: import("../dom.js").Attributes) => HTMLElement} */
@@ -87,6 +90,10 @@ export async function provenanceScreen(page, { session, query, signal }) {
         const found = await get(`provenance?${new URLSearchParams([...filter, ...paging])}`, signal);
         if (own !== searches) return;
         table.add(found.events.map(cells)).hidden = !table.body.rows.length;
+        fill(
+          missing,
+          found.missing?.map((node) => notice("warn", "Not searched", node)),
+        );
         next = found.next;
       } while (next && table.body.rows.length < wanted);
       const none = !table.body.rows.length && empty("No retained event matches.");
@@ -137,6 +144,6 @@ export async function provenanceScreen(page, { session, query, signal }) {
       h("button", { class: "primary" }, "Search"),
     ),
   );
-  fill(page, heading("Provenance"), card("", form), card("", table.element, foot));
+  fill(page, heading("Provenance"), card("", form), missing, card("", table.element, foot));
   await submit();
 }

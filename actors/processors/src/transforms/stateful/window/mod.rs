@@ -272,6 +272,10 @@ impl Rule for WindowSettings {
         std::mem::take(series).panes.close_all(turn);
     }
 
+    fn held(series: &Series) -> Vec<i64> {
+        series.panes.numbers()
+    }
+
     fn worth(&self, series: &Series) -> Worth {
         match series.panes.first_open() {
             Some(_) => Worth::Needed,

@@ -96,6 +96,10 @@ impl Panes {
         self.open.len()
     }
 
+    pub fn numbers(&self) -> Vec<i64> {
+        self.open.iter().map(|pane| pane.number).collect()
+    }
+
     /// The last pane of the first window that is open.
     pub fn first_open(&self) -> Option<i64> {
         self.open.front().map(|pane| pane.number.max(self.next))
