@@ -123,7 +123,14 @@ def alone(rig: Rig, times: int) -> Iterator[Row]:
     (folder / "flow.test.yaml").write_text("tests:\n  silence: [{wait: 10s}, {expect: {}}]")
     least = Baseline("--version", rig.start(rig.weirgate, "--version").until_ended().seconds)
     unit = f"modbus://127.0.0.1:{modbus_unit(rig)}"
-    for line in ("check flow.yaml", "graph flow.yaml", "test flow.yaml", "reference", "schema", f"modbus read {unit} 0"):
+    for line in (
+        "check flow.yaml",
+        "graph flow.yaml",
+        "test flow.yaml",
+        "reference",
+        "schema",
+        f"modbus read {unit} 0",
+    ):
         rig.timed.add(word := line.split()[0])
         if rig.wants(f"{word}/cli"):
             yield Row(f"{word}/cli", count, rig.start(rig.weirgate, *line.split(), folder=folder).until_ended(), least)

@@ -4,7 +4,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from connectors import PRINT, listening, nginx
@@ -95,7 +95,7 @@ def modbus_out(rig: Rig, times: int) -> Iterator[Row]:
 
 def timers(rig: Rig, times: int) -> Iterator[Row]:
     count, fields = 20 * times, ", ".join(f"f{at}: {{address: {at * 2}, type: f32}}" for at in range(200))
-    sources = {
+    sources: dict[str, Callable[[], str]] = {
         "modbus_in": lambda: f"url: 'modbus://127.0.0.1:{modbus_unit(rig)}', fields: {{{fields}}}",
         "http_poll": lambda: f"url: 'http://127.0.0.1:{nginx(rig)}'",
         "host_metrics": lambda: "",

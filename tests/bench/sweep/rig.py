@@ -104,7 +104,7 @@ class Process:
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     def fail(self, how: str) -> None:
-        sys.exit(f"{self.child.args} {how}:\n{(self.folder / 'log').read_text()[-3000:]}")
+        sys.exit(f"{self.child.args!r} {how}:\n{(self.folder / 'log').read_text()[-3000:]}")
 
     def until_printed(self, count: int, began: float | None = None) -> Cost:
         asked = time.perf_counter()
