@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import batch
 import commands
 import connectors
 import field
@@ -17,7 +18,7 @@ import scale
 import transforms
 from rig import Rig, Row
 
-GROUPS = [*transforms.GROUPS, *scale.GROUPS, *connectors.GROUPS, *field.GROUPS, *commands.GROUPS]
+GROUPS = [*transforms.GROUPS, *scale.GROUPS, *connectors.GROUPS, *field.GROUPS, *batch.GROUPS, *commands.GROUPS]
 # They draw on a terminal until they are told to stop, from what `status` gives.
 ENDLESS = {"demo", "top", "help"}
 HEADING = f"{'':34}{'count':>10}{'seconds':>9}{'CPU':>8}{'MiB':>5}{'growth':>8}{'MiB':>5}{'ratio':>8}  baseline"
@@ -33,7 +34,7 @@ def line(small: Row, large: Row) -> str:
 
 def left_out(rig: Rig) -> set[str]:
     reference, usage = (subprocess.check_output([rig.weirgate, word], text=True) for word in ("reference", "--help"))
-    processors = re.findall(r"^### `(\w+)`", reference.split("## Connections")[0], re.MULTILINE)
+    processors = re.findall(r"^### `(\w+)`", re.split("## Workflows|## Connections", reference)[0], re.MULTILINE)
     return {*processors, *re.findall(r"^  ([a-z][\w-]+)  ", usage, re.MULTILINE)} - rig.timed - ENDLESS
 
 

@@ -13,6 +13,8 @@ from rig import Baseline, Cost, Group, Process, Rig, Row, free_port, wait_until
 from transforms import PARSE
 
 TOKEN = "0123456789abcdef"
+IDLE = "idle: {concurrency: 2, steps: {input: {type: wait, files: ['FOLDER/never']}}}"
+JOB_VERBS = ("suspend", "resume", "kill", "rerun")
 # Each has its command line, its REST request, and whether it goes through all the records.
 REPEATABLE = {
     "status": ("status", "GET status", False),
@@ -38,8 +40,15 @@ REPEATABLE = {
     "tap": ("tap tick0 -n 1", "GET tap/tick0", False),
     "log-level": ("log-level info", 'PUT log-level {{"level":"info"}}', False),
     "audit": ("audit", "GET audit", False),
+    "job-list": ("job list", "GET jobs", False),
+    "job-show": ("job show {job}", "GET jobs/{job}", False),
+    "job-logs": ("job logs {job}", "GET jobs/{job}/logs", False),
+    "job-dry-run": ("job submit job.yaml --dry-run", 'POST jobs/dry-run {{"workflow":"idle"}}', False),
 }
+START = ("job start idle --json", 'POST jobs {{"workflow":"idle"}}')
 ONCE = {
+    **{f"job-{verb}": (f"job {verb} {{job}}", f"POST jobs/{{job}}/{verb}", False) for verb in JOB_VERBS},
+    "job-submit": ("job submit job.yaml", START[1], False),
     "replay": ("provenance replay --processor done --yes", 'POST provenance/replay {{"processor":"done"}}', True),
     "queue-retry": ("queue retry --to done", 'POST dead-letters/retry {{"to":"done"}}', True),
     "queue-purge": ("queue purge held --yes", 'POST queues/held/purge {{"all":true}}', True),
@@ -53,7 +62,7 @@ def ticking(count: int) -> list[str]:
 
 
 class Device:
-    def __init__(self, rig: Rig, times: int) -> None:
+    def __init__(self, rig: Rig, door: str, times: int) -> None:
         self.rig, self.count, self.port, folder = rig, 10_000 * times, free_port(), rig.folder()
         url = f"mqtt://127.0.0.1:{rig.broker()}"
         self.broker = ["--url", url, "--key", "ops.key"]
@@ -68,12 +77,16 @@ class Device:
             *ticking(20 * times),
         ]
         web = f"web: {{listen: '127.0.0.1:{self.port}', tokens: {{bench: {{token: {TOKEN}, role: admin}}}}}}"
-        fleet = f"id: gw\nfleet: {{url: '{url}', trusted_keys: ops.pub}}\nallow: {{files: ['{path}']}}"
-        self.agent = rig.agent(self.processors, f"{web}\n{fleet}", folder=folder)
+        fleet = f"id: gw\nfleet: {{url: '{url}', trusted_keys: ops.pub}}\nallow: {{files: ['{rig.root}/inbox', '{path}']}}"
+        idle = IDLE.replace("FOLDER", f"{rig.root}/inbox")
+        (folder / "job.yaml").write_text(f"workflows: {{{idle}}}")
+        self.agent, self.job = rig.agent(self.processors, f"{web}\n{fleet}", idle, folder=folder), ""
         self.taking_in = self.agent.until_printed(self.count).seconds
         oldest = subprocess.check_output([rig.weirgate, "queue", "peek", "held", "--json"], cwd=folder)
         self.id = json.loads(oldest)[0]["id"]
         wait_until("the device has joined", lambda: self.succeeds(self.command("mqtt", "status", "")))
+        # A run belongs to whoever started it.
+        self.job = json.loads(subprocess.check_output(self.command(door, *START), cwd=folder))["id"]
 
     def succeeds(self, command: list[str]) -> bool:
         return subprocess.run(command, cwd=self.agent.folder, capture_output=True, check=False).returncode == 0
@@ -81,8 +94,8 @@ class Device:
     def command(self, door: str, line: str, request: str) -> list[str]:
         if door != "rest":
             far = ["fleet", "on", "gw", *self.broker] if door == "mqtt" else []
-            return [str(self.rig.weirgate), *far, *shlex.split(line.format(id=self.id))]
-        method, path, *body = request.format(id=self.id).split()
+            return [str(self.rig.weirgate), *far, *shlex.split(line.format(id=self.id, job=self.job))]
+        method, path, *body = request.format(id=self.id, job=self.job).split()
         curl = ["curl", "-sS", "--fail-with-body", "--noproxy", "*", "-X", method, "--oauth2-bearer", TOKEN]
         return [*curl, *(body and ["--data-binary", *body]), f"http://127.0.0.1:{self.port}/api/v1/{path}"]
 
@@ -101,12 +114,12 @@ def through(door: str, rig: Rig, times: int) -> Iterator[Row]:
         del cases["flow-apply/mqtt"]
     if not any(map(rig.wants, cases)):
         return
-    device = Device(rig, times)
+    device = Device(rig, door, times)
     least = Baseline("log-level", device.time(device.command(door, *REPEATABLE["log-level"][:2]), 5).seconds)
     for name in filter(rig.wants, cases):
         line, request, is_long = cases[name]
         rig.timed.update(line.split()[:1])
-        cost = device.time(device.command(door, line, request), 1 if is_long else 5)
+        cost = device.time(device.command(door, line, request), 1 if is_long or name.split("/")[0] in ONCE else 5)
         yield Row(name, device.count, cost, Baseline("taking the records in", device.taking_in) if is_long else least)
     if door == "mqtt":
         rig.timed.add("fleet")

@@ -114,6 +114,9 @@ class Process:
             time.sleep(0.005)
         return Cost(self.printed_at - (began or self.began), self.cpu(), self.peak_mib())
 
+    def so_far(self) -> Cost:
+        return Cost(time.perf_counter() - self.began, self.cpu(), self.peak_mib())
+
     def until_ended(self) -> Cost:
         # The peak that wait4 gives includes this interpreter's, from before the exec.
         ending, peak = os.pidfd_open(self.child.pid), 0.0
@@ -161,10 +164,15 @@ class Rig:
         return "\n  ".join(["processors:", *processors])
 
     def agent(
-        self, processors: list[str], settings: str = "", wrapper: Sequence[str] = (), folder: Path | None = None
+        self,
+        processors: list[str],
+        settings: str = "",
+        workflows: str = "",
+        wrapper: Sequence[str] = (),
+        folder: Path | None = None,
     ) -> Process:
         folder = folder or self.folder()
-        (folder / "flow.yaml").write_text(self.flow(processors))
+        (folder / "flow.yaml").write_text(self.flow(processors) + (workflows and f"\nworkflows: {{{workflows}}}"))
         (folder / "agent.yaml").write_text(f"data_dir: data\n{settings}")
         self.timed.add("run")
         return self.start(*wrapper, self.weirgate, "run", folder=folder)

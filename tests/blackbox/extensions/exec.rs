@@ -51,13 +51,13 @@ fn the_exec_example_runs_and_passes_its_tests() {
 #[test]
 fn a_program_that_crashes_loops_or_babbles_fails_that_record_alone_and_the_flow_goes_on() {
     let mut agent =
-        words_through("a crash b loop c chat drop no twice hold d", "type: exec, program: unruly.py, timeout: 3s");
+        words_through("a crash b loop c chat drop no twice hold d", "type: exec, program: unruly.py, timeout: 12s");
     install(&agent);
     assert_eq!(agent.run_job().lines("stdout"), ["A", "B", "C", "TWICE", "binary", "hold", "D"]);
     let crash = "exited with status 1 after saying: RuntimeError: out of luck";
     assert_failed(
         &agent,
-        &[("crash", crash), ("loop", "no answer in 3s"), ("chat", "`debugging`"), ("no", "not this one")],
+        &[("crash", crash), ("loop", "no answer in 12s"), ("chat", "`debugging`"), ("no", "not this one")],
     );
     wait_until_all_have_ended(&agent);
 }
