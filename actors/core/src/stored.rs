@@ -1,5 +1,7 @@
 //! Values as queues and state hold them, in postcard. It has no field names, so these types must never change.
 
+use std::convert::Infallible;
+
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -55,6 +57,15 @@ impl Serialize for Writing<'_, [Value]> {
 impl Serialize for Writing<'_, Map> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(self.0.entries().iter().map(|(key, value)| (key.as_str(), Writing(value))))
+    }
+}
+
+/// A map's values without their keys.
+pub struct ValuesOf<'a>(pub &'a Map);
+
+impl Serialize for ValuesOf<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.entries().iter().map(|(_, value)| Writing(value)))
     }
 }
 
@@ -114,7 +125,31 @@ impl<'de> Deserialize<'de> for Stored<Map> {
 }
 
 /// `value` in postcard, after `head`.
-pub fn write(mut head: Vec<u8>, value: &(impl Serialize + ?Sized)) -> Vec<u8> {
-    postcard::to_extend(value, &mut head).expect("stored types have known lengths, and a vector takes any write");
-    head
+pub fn write(head: Vec<u8>, value: &(impl Serialize + ?Sized)) -> Vec<u8> {
+    postcard::serialize_with_flavor(value, Appending(head)).expect("stored types have known lengths")
+}
+
+/// postcard's own way to append goes a byte at a time where the code is made small.
+struct Appending(Vec<u8>);
+
+impl postcard::ser_flavors::Flavor for Appending {
+    type Output = Vec<u8>;
+    type PushError = Infallible;
+    type FinalizeError = Infallible;
+
+    #[inline]
+    fn try_push(&mut self, byte: u8) -> Result<(), Infallible> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    #[inline]
+    fn try_extend(&mut self, bytes: &[u8]) -> Result<(), Infallible> {
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn finalize(self) -> Result<Vec<u8>, Infallible> {
+        Ok(self.0)
+    }
 }

@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use base64::Engine;
 use bytes::Bytes;
@@ -154,12 +156,25 @@ impl From<i128> for Value {
 
 /// Named values in the order they were added. Records have few, so a scan beats a hash.
 #[derive(Clone, Debug, Default)]
-pub struct Map(Option<Arc<Vec<(Text, Value)>>>);
+pub struct Map(Option<Arc<Entries>>);
+
+#[derive(Debug, Default)]
+struct Entries {
+    list: Vec<(Text, Value)>,
+    /// Each step of a record's way asks for it. 0 until it is known.
+    size: AtomicUsize,
+}
+
+impl Entries {
+    fn new(list: Vec<(Text, Value)>) -> Arc<Self> {
+        Arc::new(Self { list, size: AtomicUsize::new(0) })
+    }
+}
 
 impl Map {
     /// Takes entries whose keys are known to differ.
     pub fn from_distinct(entries: Vec<(Text, Value)>) -> Self {
-        Self((!entries.is_empty()).then(|| Arc::new(entries)))
+        Self((!entries.is_empty()).then(|| Entries::new(entries)))
     }
 
     /// A repeated key keeps its first place and its last value.
@@ -171,7 +186,7 @@ impl Map {
     }
 
     pub fn entries(&self) -> &[(Text, Value)] {
-        self.0.as_deref().map_or(&[], Vec::as_slice)
+        self.0.as_deref().map_or(&[], |entries| &entries.list)
     }
 
     pub fn len(&self) -> usize {
@@ -209,7 +224,11 @@ impl Map {
     }
 
     pub fn size(&self) -> usize {
-        self.entries().iter().map(|(key, value)| size_of::<Text>().max(key.len()) + value.size()).sum()
+        let Some(Entries { list, size }) = self.0.as_deref() else { return 0 };
+        if size.load(Relaxed) == 0 {
+            size.store(list.iter().map(|(key, value)| size_of::<Text>().max(key.len()) + value.size()).sum(), Relaxed);
+        }
+        size.load(Relaxed)
     }
 
     fn position(&self, key: &str) -> Option<usize> {
@@ -220,11 +239,13 @@ impl Map {
         let shared = self.0.get_or_insert_default();
         if Arc::get_mut(shared).is_none() {
             // A write usually adds a key: leave room, or the copy would be moved again at once.
-            let mut copy = Vec::with_capacity(shared.len() + 2);
-            copy.extend_from_slice(shared);
-            *shared = Arc::new(copy);
+            let mut copy = Vec::with_capacity(shared.list.len() + 2);
+            copy.extend_from_slice(&shared.list);
+            *shared = Entries::new(copy);
         }
-        Arc::make_mut(shared)
+        let entries = Arc::get_mut(shared).expect("it is shared no more");
+        *entries.size.get_mut() = 0;
+        &mut entries.list
     }
 }
 

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use weirgate_core::clock::from_micros;
 use weirgate_core::content::Claim;
 use weirgate_core::event::IdRuns;
-use weirgate_core::stored::{ReadMap, ReadValue, Writing, as_bytes, into_map};
-use weirgate_core::{Content, Map, Record, RecordId, Text};
+use weirgate_core::stored::{ReadMap, ReadValue, ValuesOf, Writing, as_bytes, into_map};
+use weirgate_core::{Content, Map, Record, RecordId, Text, Value};
 
 use crate::provenance::{IdSet, ranges};
 
@@ -85,10 +85,15 @@ struct Batch<A, C> {
 }
 
 #[derive(Serialize, Deserialize)]
-enum StoredContent<'a, V> {
+enum StoredContent<'a, V, L> {
     Bytes(#[serde(serialize_with = "as_bytes")] &'a [u8]),
     Value(V),
-    File { id: u64, size: u64 },
+    File {
+        id: u64,
+        size: u64,
+    },
+    /// The values of a map that has the keys of the record before it.
+    Alike(L),
 }
 
 pub fn store_ids(ids: &IdRuns) -> StoredIds {
@@ -111,6 +116,17 @@ pub fn read_ids(stored: StoredIds) -> IdRuns {
     IdRuns(stored.into_iter().map(run).collect())
 }
 
+fn fields_of(record: &Record) -> Option<&Map> {
+    match &record.content {
+        Content::Value(Value::Map(fields)) => Some(fields),
+        _ => None,
+    }
+}
+
+fn keys(map: &Map) -> impl ExactSizeIterator<Item = &Text> {
+    map.entries().iter().map(|(key, _)| key)
+}
+
 pub fn encode_records(records: &[Record]) -> Row {
     let (mut ids, mut files, mut capacity) = (IdRuns::default(), Vec::new(), 0);
     let (mut times, mut latest) = (Vec::<(i64, u32)>::new(), 0);
@@ -121,7 +137,10 @@ pub fn encode_records(records: &[Record]) -> Row {
     // Sources share one map among the records of a topic or file, so an address finds most repeats.
     let (mut attribute_sets, mut recent) = (Vec::<Writing<Map>>::new(), [0_u32; 256]);
     let (mut attributes, mut contents) = (Vec::with_capacity(records.len()), Vec::with_capacity(records.len()));
+    let mut before = None;
     for record in records {
+        let fields = fields_of(record);
+        let alike = fields.zip(std::mem::replace(&mut before, fields)).filter(|(one, other)| keys(one).eq(keys(other)));
         ids.push(record.id);
         let address = record.attributes.entries().as_ptr() as u64;
         let index = &mut recent[(address.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as usize];
@@ -135,7 +154,10 @@ pub fn encode_records(records: &[Record]) -> Row {
                 capacity += bytes.len() + 8;
                 StoredContent::Bytes(bytes)
             }
-            Content::Value(value) => StoredContent::Value(Writing(value)),
+            Content::Value(value) => match alike {
+                Some((fields, _)) => StoredContent::Alike(ValuesOf(fields)),
+                None => StoredContent::Value(Writing(value)),
+            },
             Content::File(claim) => {
                 files.push(claim.clone());
                 StoredContent::File { id: claim.0.id(), size: claim.0.size() }
@@ -151,7 +173,7 @@ pub fn encode_records(records: &[Record]) -> Row {
 
 /// `claim` gives a share in the stored file with this id and size.
 pub fn decode_records(payload: &Bytes, claim: impl Fn(u64, u64) -> Claim) -> Result<Vec<Record>> {
-    let batch: Batch<ReadMap, StoredContent<ReadValue>> = postcard::from_bytes(payload)?;
+    let batch: Batch<ReadMap, StoredContent<ReadValue, Vec<ReadValue>>> = postcard::from_bytes(payload)?;
     let sets: Vec<_> = batch.attribute_sets.into_iter().map(|set| into_map(set, Some(payload))).collect();
     let (ids, mut latest) = (read_ids(batch.ids), 0_i64);
     let times = batch.times.into_iter().flat_map(|(step, length)| {
@@ -165,6 +187,12 @@ pub fn decode_records(payload: &Bytes, claim: impl Fn(u64, u64) -> Claim) -> Res
             StoredContent::Bytes(bytes) => payload.slice_ref(bytes).into(),
             StoredContent::Value(value) => value.into_value(Some(payload)).into(),
             StoredContent::File { id, size } => Content::File(claim(id, size)),
+            StoredContent::Alike(values) => {
+                let before = records.last().and_then(fields_of).filter(|before| before.len() == values.len());
+                let names = keys(before.context("a record is like one that is not there")?).cloned();
+                let values = values.into_iter().map(|value| value.into_value(Some(payload)));
+                Value::Map(Map::from_distinct(names.zip(values).collect())).into()
+            }
         };
         records.push(Record { id, time, attributes, content });
     }

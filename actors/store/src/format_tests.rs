@@ -3,8 +3,6 @@ use std::sync::Arc;
 
 use weirgate_core::content::StoredFile;
 
-use weirgate_core::Value;
-
 use super::*;
 
 #[derive(Debug)]
@@ -79,6 +77,19 @@ fn records_of_format_1_are_written_and_read_as_ever() {
     const GOLDEN: &str = "0101870000006302070202f8ff0100f101010c01028280c489e5c5b20602f7ffc30900f41201020105746f7069630703612f620003000001030002686901090a0001010209033e0041ff01040001008df83f0516302e31300100f00b310680c8ceb40dd00f0702c3a9080200ff0a01016b02020203044927b89b";
     assert_eq!(to_hex(&encode_records(&every_kind_of_record()).body), GOLDEN);
     assert_eq!(decode_records(&payload(from_hex(GOLDEN)), claim).unwrap(), every_kind_of_record());
+}
+
+#[test]
+fn a_map_with_the_keys_of_the_one_before_is_stored_without_them() {
+    let record = |(at, json): (u64, &str)| {
+        let content = weirgate_core::json::parse(json.as_bytes()).unwrap().into();
+        Record { id: id(1, at), time: from_micros(0), attributes: Map::default(), content }
+    };
+    let texts = [r#"{"k":1,"l":2}"#, r#"{"k":"x","l":null}"#, r#"{"l":1,"k":2}"#, r#"{"l":1}"#, "7", "{}", "{}"];
+    let records = Vec::from_iter((0..).zip(texts).map(record));
+    let stored = payload(encode_records(&records).body);
+    assert!(to_hex(&stored).contains("010a02016b0202016c0204030207017800010a02016c"), "{}", to_hex(&stored));
+    assert_eq!(decode_records(&stored, claim).unwrap(), records);
 }
 
 #[test]

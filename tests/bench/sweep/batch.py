@@ -88,7 +88,9 @@ def cluster(rig: Rig, times: int) -> Iterator[Row]:
         return said.count(b" connected") >= 3 and sum(queue["records"] for queue in queues) == 3 * count
 
     wait_until("the nodes have joined and read the file", is_ready)
-    least = Baseline("queue list", rig.start(rig.weirgate, "queue", "list", folder=nodes[0].folder).until_ended().seconds)
+    least = Baseline(
+        "queue list", rig.start(rig.weirgate, "queue", "list", folder=nodes[0].folder).until_ended().seconds
+    )
     taking_in = Baseline("file_in to stdout", rig.job(chain(path, ["stdout"])).seconds)
     for name, line in lines.items():
         cost = rig.start(rig.weirgate, *line.split(), folder=nodes[0].folder).until_ended()

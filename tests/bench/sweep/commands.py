@@ -77,7 +77,9 @@ class Device:
             *ticking(20 * times),
         ]
         web = f"web: {{listen: '127.0.0.1:{self.port}', tokens: {{bench: {{token: {TOKEN}, role: admin}}}}}}"
-        fleet = f"id: gw\nfleet: {{url: '{url}', trusted_keys: ops.pub}}\nallow: {{files: ['{rig.root}/inbox', '{path}']}}"
+        fleet = (
+            f"id: gw\nfleet: {{url: '{url}', trusted_keys: ops.pub}}\nallow: {{files: ['{rig.root}/inbox', '{path}']}}"
+        )
         idle = IDLE.replace("FOLDER", f"{rig.root}/inbox")
         (folder / "job.yaml").write_text(f"workflows: {{{idle}}}")
         self.agent, self.job = rig.agent(self.processors, f"{web}\n{fleet}", idle, folder=folder), ""

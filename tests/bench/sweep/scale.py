@@ -8,7 +8,16 @@ from rig import Baseline, Group, Rig, Row, seconds_of
 from transforms import PARSE, WRITE
 
 # Each fsync takes as long as a memory card's. The agent stays our child, so its figures can be read.
-SLOW_DISK = ["strace", "-Df", "--seccomp-bpf", "-o/dev/null", "-e", "trace=/sync$", "-e", "inject=/sync$:delay_exit=10ms"]
+SLOW_DISK = [
+    "strace",
+    "-Df",
+    "--seccomp-bpf",
+    "-o/dev/null",
+    "-e",
+    "trace=/sync$",
+    "-e",
+    "inject=/sync$:delay_exit=10ms",
+]
 
 
 def processors(rig: Rig, times: int) -> Iterator[Row]:
