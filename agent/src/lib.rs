@@ -17,6 +17,7 @@ mod footprint;
 mod identity;
 mod job;
 mod logging;
+#[cfg(feature = "authoring")]
 mod reference;
 mod systemd;
 #[cfg(feature = "web")]

@@ -97,7 +97,7 @@ impl Value {
 
     /// Roughly the memory it takes, for credits.
     pub fn size(&self) -> usize {
-        const ALLOCATIONS: usize = 8 * size_of::<usize>();
+        const ALLOCATIONS: usize = size_of::<[usize; 8]>();
         size_of::<Self>()
             + match self {
                 Self::Text(text) | Self::Decimal(text) => text.len(),

@@ -37,9 +37,10 @@ use self::door::Door;
 use self::progress::Progress;
 use crate::commands::{WrongCall, is_wrong_call};
 use crate::config::Config;
-use crate::flows::Graph;
 use crate::logging::{self, Format, Level, LogSettings};
-use crate::{agent, footprint, reference};
+use crate::{agent, footprint};
+#[cfg(feature = "authoring")]
+use crate::{flows::Graph, reference};
 
 /// Collects, transforms, stores and forwards data, and loses none of it.
 #[derive(Parser)]
@@ -87,6 +88,7 @@ enum Action {
         flows: Vec<PathBuf>,
     },
     /// Draw a flow, as text for Mermaid or Graphviz
+    #[cfg(feature = "authoring")]
     Graph {
         /// [default: flow in agent.yaml, or flow.yaml]
         flow: Option<PathBuf>,
@@ -113,11 +115,13 @@ enum Action {
     #[command(hide = true)]
     Guard { group: i32 },
     /// Describe the settings of every processor type, or of one
+    #[cfg(feature = "authoring")]
     Reference {
         #[arg(value_name = "TYPE")]
         kind: Option<String>,
     },
     /// Print the JSON Schema of a flow file, for editors
+    #[cfg(feature = "authoring")]
     Schema {
         /// That of agent.yaml instead
         #[arg(long)]
@@ -181,6 +185,7 @@ impl Cli {
             }
             #[cfg(feature = "processing")]
             Action::Test { flows } => test::run(flows, &config, registry, self.json, out).await?,
+            #[cfg(feature = "authoring")]
             Action::Graph { flow, format } => {
                 let graph = Graph::of(&check::load(&config()?, flow.as_deref(), registry)?.plan);
                 match format.as_str() {
@@ -207,10 +212,13 @@ impl Cli {
             Action::Fleet(fleet) => fleet.run(self.json, out).await?,
             #[cfg(feature = "field")]
             Action::Modbus(action) => action.run(self.json, out).await?,
+            #[cfg(feature = "authoring")]
             Action::Reference { kind } => {
                 write!(out, "{}", reference::markdown(registry, kind.as_deref()).map_err(wrong_call)?)?
             }
+            #[cfg(feature = "authoring")]
             Action::Schema { agent: false } => writeln!(out, "{:#}", reference::flow_schema(registry))?,
+            #[cfg(feature = "authoring")]
             Action::Schema { agent: true } => writeln!(out, "{:#}", reference::agent_schema())?,
         }
         Ok(out.flush()?)

@@ -1,5 +1,6 @@
 //! A flow's processors and connections, for drawing.
 
+#[cfg(feature = "authoring")]
 use std::fmt::Write;
 
 use schemars::JsonSchema;
@@ -62,6 +63,7 @@ impl Graph {
     }
 
     /// Nodes are numbered, since a processor may be called `end` or `graph`.
+    #[cfg(feature = "authoring")]
     pub fn mermaid(&self) -> String {
         let number = |name: &Text| self.processors.iter().position(|it| it.name == *name).unwrap_or_default();
         let mut text = String::from("flowchart LR\n");
@@ -82,6 +84,7 @@ impl Graph {
         text
     }
 
+    #[cfg(feature = "authoring")]
     pub fn dot(&self) -> String {
         let mut text = String::from("digraph flow {\n  rankdir=LR\n");
         for Vertex { name, kind, role, .. } in &self.processors {
@@ -103,6 +106,7 @@ impl Graph {
 }
 
 /// Mermaid reads a label as Markdown and HTML.
+#[cfg(feature = "authoring")]
 fn entities(text: &str) -> String {
     let is_plain =
         |letter: char| letter.is_alphanumeric() || letter == '-' || (letter == '_' && !text.starts_with('_'));

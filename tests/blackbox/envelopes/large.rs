@@ -5,6 +5,7 @@ use std::io::Write;
 use std::process::Command;
 
 use super::*;
+use crate::support::wait_while_it_moves;
 
 const WHOLE: &str = "format: whole, complete_after: 0s";
 
@@ -26,7 +27,10 @@ fn arrived(upstream: &Agent) -> u64 {
 
 #[track_caller]
 fn expect_a_copy(gateway: &Agent, upstream: &Agent) {
-    wait_until("the file is there", || upstream.path("output").exists());
+    wait_while_it_moves("the file is there", || match upstream.path("output").exists() {
+        true => Ok(()),
+        false => Err(upstream.usage("wchar") >> 20),
+    });
     gateway.wait_until_queued("up", 0);
     assert!(Command::new("cmp").args([gateway.path("input"), upstream.path("output")]).status().unwrap().success());
 }
@@ -42,10 +46,11 @@ fn a_gigabyte_crosses_in_32_mb_on_each_side_and_resumes_after_a_cut() {
     gateway.start();
     let mut most_kib = 0;
     for tenths in 1..10 {
-        wait_until("another tenth has arrived", || {
+        wait_while_it_moves("another tenth has arrived", || {
             // A debug build has three times the code, so that is left out, and a release build's 12 MB allowed for.
             most_kib = most_kib.max(gateway.usage("RssAnon")).max(upstream.usage("RssAnon"));
-            arrived(&upstream) > size / 10 * tenths || upstream.path("output").exists()
+            let so_far = arrived(&upstream);
+            (so_far > size / 10 * tenths || upstream.path("output").exists()).then_some(()).ok_or(so_far)
         });
         if tenths == 5 {
             link.cut();

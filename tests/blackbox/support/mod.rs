@@ -71,7 +71,13 @@ pub fn free_port() -> u16 {
     use std::sync::atomic::{AtomicU32, Ordering};
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let next = || 10_000 + ((std::process::id() % 50 * 400 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 22_000) as u16;
-    wait_for("a port is free", || Some(next()).filter(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()))
+    // The probe does not listen, since a process that another test is starting may hold a copy of it for a moment.
+    let is_free = |port: &u16| {
+        let probe = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+        probe.set_reuse_address(true).unwrap();
+        probe.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], *port)).into()).is_ok()
+    };
+    wait_for("a port is free", || Some(next()).filter(is_free))
 }
 
 /// A flow from configs/, with each of these texts replaced.

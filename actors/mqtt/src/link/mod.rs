@@ -42,6 +42,7 @@ pub use crate::frame::Reason;
 const LINGER: Duration = Duration::from_secs(5);
 
 thread_local!(static LINKS: RefCell<Vec<Rc<Shared>>> = RefCell::default());
+// A session may hold messages whose subscribers are yet to come.
 thread_local!(static AWAITS_FLOW: Cell<bool> = const { Cell::new(false) });
 thread_local!(static LEAVES_GROUPS: Cell<bool> = const { Cell::new(false) });
 
@@ -111,9 +112,7 @@ pub fn flow_changed(has_flow: bool) {
     AWAITS_FLOW.set(!has_flow);
     // One that has been let go acknowledges nothing more.
     for link in LINKS.with_borrow(Vec::clone).iter().filter(|link| link.lingers.get() || link.users.get() > 0) {
-        let client = &mut *link.change();
-        client.awaits_flow = !has_flow;
-        client.forget_departed();
+        link.change().forget_departed();
     }
 }
 
@@ -176,7 +175,6 @@ impl Link {
             }
             rivals.iter().for_each(|link| link.end_in(Duration::ZERO));
             let mut client = Client::new(settings, &client_id, now);
-            client.awaits_flow = AWAITS_FLOW.get();
             client.leave_groups(LEAVES_GROUPS.get());
             let shared = Rc::new(Shared {
                 client: RefCell::new(client),

@@ -16,7 +16,7 @@ use super::echoes::Echoes;
 use super::inbox::Inbox;
 use super::outbox::{Line, Outbox};
 use super::subscriptions::Subscriptions;
-use super::{Interest, Loss};
+use super::{AWAITS_FLOW, Interest, Loss};
 use crate::frame::{self, Welcome};
 use crate::{Address, Connection};
 
@@ -41,8 +41,6 @@ pub struct Client {
     outage: String,
     health_changed: bool,
     pub flush_wanted: bool,
-    /// The session may hold messages whose subscribers are yet to come.
-    pub awaits_flow: bool,
     /// The session is another client's, whose other messages must stay in it.
     pub is_guest: bool,
     /// How many connections have ended.
@@ -115,7 +113,6 @@ impl Client {
             last_user: 0,
             health_changed: false,
             flush_wanted: false,
-            awaits_flow: false,
             is_guest: false,
             losses: 0,
             timeouts: 0,
@@ -169,7 +166,7 @@ impl Client {
 
     /// Everything has been acknowledged that can be, and the rest comes again only on a new connection.
     pub fn wants_new_connection(&self) -> bool {
-        self.visit.needs_redelivery && !self.awaits_flow && self.inbox.owes_nothing() && !self.inbox.is_full()
+        self.visit.needs_redelivery && !AWAITS_FLOW.get() && self.inbox.owes_nothing() && !self.inbox.is_full()
     }
 
     /// Starts a connection on a new socket.

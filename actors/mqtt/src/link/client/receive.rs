@@ -10,7 +10,7 @@ use weirgate_core::Text;
 use super::{Client, STALL};
 use crate::Version;
 use crate::frame::{self, Header, Reason, Welcome};
-use crate::link::Message;
+use crate::link::{AWAITS_FLOW, Message};
 
 /// What a packet may hold besides a payload.
 const MAX_OVERHEAD: usize = 256 << 10;
@@ -95,7 +95,7 @@ impl Client {
     /// Holding the broker back is best. But it also holds back the answers to what this client sends, which may be the
     /// very thing that would make room; and QoS 0 would be dropped by the broker, uncounted.
     fn admit(&mut self, qos: u8, now: Instant) -> Admission {
-        if qos > 0 && (self.visit.needs_redelivery || self.awaits_flow && self.settings.is_persistent()) {
+        if qos > 0 && (self.visit.needs_redelivery || AWAITS_FLOW.get() && self.settings.is_persistent()) {
             return Admission::Defer;
         }
         if !self.inbox.is_full() {
