@@ -30,7 +30,7 @@ class WithAgent(WithBrokers):
 
     def assert_a_panic_unwinds(self, emulator: str, binary: str) -> None:
         """Without files for its event loop, actix panics. The status is 101 only if that is caught above `main`."""
-        command = ["prlimit", "--nofile=4", emulator, str(DIST / binary), "schema"]
+        command = ["prlimit", "--nofile=4", emulator, str(DIST / binary), "check"]
         ran = subprocess.run(command, capture_output=True, text=True, check=False)
         self.assertEqual(ran.returncode, 101, ran.stderr)
 

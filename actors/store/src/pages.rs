@@ -90,7 +90,7 @@ unsafe extern "C" fn open_file(
         if result == ffi::SQLITE_OK && flags & (ffi::SQLITE_OPEN_MAIN_DB | ffi::SQLITE_OPEN_WAL) != 0 {
             let of_layer =
                 if CStr::from_ptr((*layer).zName) == NAMES[0] { Checksums::Verified } else { Checksums::Ignored };
-            let checksums = Some(of_layer).filter(|_| flags & ffi::SQLITE_OPEN_MAIN_DB != 0);
+            let checksums = (flags & ffi::SQLITE_OPEN_MAIN_DB != 0).then_some(of_layer);
             let methods = METHODS[checksums.map_or(2, |it| it as usize)].get_or_init(|| {
                 let system = *(*file).pMethods;
                 Methods {

@@ -196,7 +196,7 @@ impl Node {
         };
         let bytes = session.get(&place).await?;
         let _turn = self.commands.turn().await;
-        let Some(bundle) = Some(Bundle::from_bytes(&bytes)).filter(|_| version >= own_version()) else {
+        let Some(bundle) = (version >= own_version()).then(|| Bundle::from_bytes(&bytes)) else {
             return Ok(None);
         };
         let is_kept =

@@ -59,7 +59,8 @@ fn a_value_stays_text_in_a_command_a_statement_an_address_and_a_flow() {
     assert_eq!(step(&run, "echo")["outputs"]["stdout"], odd);
     assert_eq!(step(&run, "ask")["outputs"]["row"]["said"], odd);
     let request = server.requests(1).remove(0);
-    assert!(request.line.starts_with("POST /..%2Fa%27") && request.text() == json!([odd]).to_string(), "{request:?}");
+    assert!(request.line.starts_with("POST /..%2Fa%27"), "{request:?}");
+    assert_eq!(request.text(), json!([odd]).to_string());
     for name in ["copy", "script"] {
         assert!(step(&run, name)["error"].as_str().unwrap().contains("no plain word"), "{run}");
     }

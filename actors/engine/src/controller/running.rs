@@ -319,7 +319,7 @@ impl Running {
     {
         let (context, serial, controller) = (place.outlets.context.clone(), self.next_serial, self.controller.clone());
         self.next_serial += 1;
-        let role = Some(place.outlets.role).filter(|_| !feeds_retries);
+        let role = (!feeds_retries).then_some(place.outlets.role);
         let account = self.ledger.as_ref().map(|ledger| ledger.account(&key.name, role, context.monitor.clone()));
         let root = Root::start(self.store.clone(), context.importer.limit, account);
         let pacer = match &self.plan {

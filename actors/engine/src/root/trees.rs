@@ -11,6 +11,7 @@ use std::mem::take;
 use weirgate_store::Commit;
 
 /// What the root should do next for its oldest tree.
+#[allow(clippy::large_enum_variant, reason = "it is returned and taken apart at once")]
 pub enum Next<P> {
     /// Emit more of this, in a step that completes the edge given to [`Trees::advance`].
     Resume { tree: u64, parked: P, too_large: Option<String> },
