@@ -1,4 +1,4 @@
-//! The Weirgate agent. A program can add processor types of its own to [`registry`], and hand that to [`main`].
+//! The Weirgate agent. A program can add processor types of its own through [`main`].
 
 mod agent;
 mod cli;

@@ -11,5 +11,5 @@ fn main() -> std::process::ExitCode {
         // SAFETY: there is no other thread yet.
         unsafe { std::env::set_var(name, value) };
     }
-    weirgate::main(weirgate::registry())
+    weirgate::main(|_| ())
 }

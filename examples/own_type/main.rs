@@ -52,7 +52,7 @@ impl Transform for Odometer {
 }
 
 fn main() -> ExitCode {
-    let mut registry = weirgate::registry();
-    registry.transform::<Odometer>("odometer");
-    weirgate::main(registry)
+    weirgate::main(|registry| {
+        registry.transform::<Odometer>("odometer");
+    })
 }

@@ -134,8 +134,9 @@ pub fn command_line() -> clap::Command {
     <Cli as clap::CommandFactory>::command()
 }
 
-/// Runs the `weirgate` command with these processor types.
-pub fn main(registry: Registry) -> ExitCode {
+/// Runs the `weirgate` command with the built-in processor types, and those that `add_types` adds.
+pub fn main(add_types: fn(&mut Registry)) -> ExitCode {
+    footprint::release_code();
     footprint::load_code_on_demand();
     // Parsing the command line is a run's first peak, and no other command lasts long enough to gain.
     if std::env::args_os().any(|argument| argument == "run") {
@@ -143,6 +144,8 @@ pub fn main(registry: Registry) -> ExitCode {
     }
     let cli = Cli::parse();
     footprint::release_code();
+    let mut registry = crate::registry();
+    add_types(&mut registry);
     let Err(error) = actix::System::new().block_on(cli.execute(&Rc::new(registry))) else { return ExitCode::SUCCESS };
     // The reader of our output, such as `head`, has seen enough.
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
