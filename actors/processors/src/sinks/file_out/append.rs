@@ -2,9 +2,10 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, BufWriter, Write};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 
-use rustix::fs::{AtFlags, Dir, OFlags, renameat, statat, unlinkat};
+use rustix::fs::{AtFlags, Dir, OFlags, fcntl_getfl, fcntl_setfl, renameat, statat, unlinkat};
 use rustix::io::Errno;
 use weirgate_core::{RecordId, Timestamp};
 
@@ -75,6 +76,23 @@ impl<'a> Appender<'a> {
             }
         }
         Ok(bookmark.start > start)
+    }
+
+    /// Linux keeps the pages of a failed fsync in its cache and calls them clean, so lines that are found there
+    /// reach the disk only if they are written once more.
+    pub fn write_again(&mut self, range: Range<u64>) -> io::Result<()> {
+        const PIECE: u64 = 64 << 10;
+        let file = self.out().get_ref();
+        let (flags, modified) = (fcntl_getfl(file)?, file.metadata()?.modified()?);
+        fcntl_setfl(file, flags - OFlags::APPEND)?;
+        for at in range.clone().step_by(PIECE as usize) {
+            let mut piece = vec![0; PIECE.min(range.end - at) as usize];
+            file.read_exact_at(&mut piece, at)?;
+            file.write_all_at(&piece, at)?;
+        }
+        // Rotation goes by it. Only the file's owner may set it.
+        _ = file.set_modified(modified);
+        Ok(fcntl_setfl(file, flags)?)
     }
 
     pub fn append(&mut self, line: &mut Line) -> io::Result<()> {

@@ -184,12 +184,16 @@ impl Writer {
         let (mut file, mut line) = (Appender::open(&place)?, Line::new(self.settings.line_breaks));
         let (first, mut repeats) = (records[indices[0]].id, 0);
         if let Some(mut bookmark) = self.repeating.remove(name).or_else(|| file.bookmark(first)) {
+            let found_from = bookmark.start;
             for &index in indices {
                 line.load(&records[index].content)?;
                 if !file.holds(&mut line, &mut bookmark)? {
                     break;
                 }
                 repeats += 1;
+            }
+            if bookmark.start > found_from {
+                file.write_again(found_from..bookmark.start)?;
             }
             if repeats == indices.len() && (bookmark.rotated_lines > 0 || bookmark.start < file.size()) {
                 self.repeating.insert(name.into(), bookmark);

@@ -204,6 +204,22 @@ async fn a_whole_file_that_is_sent_again_is_recognised_and_its_twin_is_not() {
 }
 
 #[test]
+fn lines_that_are_found_from_an_earlier_attempt_are_written_once_more_in_their_place() {
+    let written = || {
+        let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("wchar: ")).unwrap().parse::<u64>().unwrap()
+    };
+    let folder = TempDir::new().unwrap();
+    let (path, records) = (folder.path().join("out"), ["one", "two", "three"].map(record));
+    let settings = settings(&format!("path: '{}'", path.display()));
+    let mut writer = Writer { settings, context: context(Clock::system()), repeating: HashMap::new() };
+    writer.write(&records[..2], &mut [None, None]).unwrap();
+    let before = written();
+    writer.write(&records, &mut [None, None, None]).unwrap();
+    assert_eq!((written() - before, fs::read_to_string(path).unwrap().as_str()), (14, "one\ntwo\nthree\n"));
+}
+
+#[test]
 fn mistakes_in_the_settings_are_named() {
     for (yaml, expected) in [
         ("path: out/", "names no file"),
