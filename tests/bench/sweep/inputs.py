@@ -31,7 +31,7 @@ def deep(dice: random.Random) -> str:
 SMALL = Shape("50B", 20_000)
 WIDE = Shape("wide", 200, wide)
 DEEP = Shape("deep", 500, deep)
-LARGE = Shape("1MB", 5, lambda dice: f',"image":"{dice.randbytes(500_000).hex()}"')
+LARGE = Shape("1MB", 5, lambda dice: f',"image":"{dice.randbytes(500_000).hex()}"', devices=10)
 KEYS = Shape("keys", 20_000, devices=None)
 SHAPES = [SMALL, WIDE, DEEP, LARGE, KEYS]
 

@@ -49,9 +49,6 @@ STEPS = {
 def fits(name: str, steps: list[str], shape: Shape) -> bool:
     if name == "influx" and shape is DEEP:
         return False
-    # These hold a record for each device, and state is limited to 32 MiB.
-    if (name, shape) == ("deadband", LARGE) or (name == "merge-by-key" and shape in (WIDE, DEEP, LARGE)):
-        return False
     return shape is not KEYS or any("key:" in step for step in steps)
 
 
