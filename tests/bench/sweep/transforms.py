@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 
-from inputs import DEEP, KEYS, LARGE, SHAPES, SMALL, WIDE, Shape, chain, readings
+from inputs import DEEP, KEYS, LARGE, SHAPES, SMALL, Shape, chain, readings
 from rig import Baseline, Group, Rig, Row
 
 EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
