@@ -1,7 +1,9 @@
 # Each night: copies yesterday's rows from the line's database to a file, packs it, uploads it, deletes old rows, and
 # says if any of that failed. To try it by hand:
-#   weirgate job submit --dry-run nightly-export.yaml
-#   weirgate job run nightly-export.yaml -p day=2027-01-04
+#
+#   export HQ_HOST=hq.example
+#   weirgate job submit --dry-run configs/nightly-export.yaml
+#   weirgate job run configs/nightly-export.yaml -p day=2027-01-04
 connections:
   line: { url: "sqlite://line.db" }
 

@@ -4,7 +4,7 @@ connections:
 processors:
   meter:
     type: modbus_in
-    url: "tcp://meter.plant:502"
+    url: "modbus://meter.plant:502"
     every: 10s
     fields:
       volts: { address: 0, type: f32 }
