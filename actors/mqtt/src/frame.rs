@@ -28,7 +28,7 @@ pub const DISCONNECT: u8 = 0xE0;
 /// The most that a packet's length field can say.
 pub const MAX_BODY: u64 = 268_435_455;
 /// How many messages a broker may send before the first is acknowledged. Each fsync serves at most this many.
-const RECEIVE_MAXIMUM: u16 = 4096;
+pub const RECEIVE_MAXIMUM: u16 = 4096;
 
 /// The start of a packet.
 #[derive(Clone, Copy)]
@@ -53,6 +53,10 @@ impl Header {
 
     pub fn qos(self) -> u8 {
         self.first >> 1 & 3
+    }
+
+    pub fn is_resent(self) -> bool {
+        self.first & 8 != 0
     }
 
     pub fn retain(self) -> bool {

@@ -1,9 +1,10 @@
 //! Runs that a schedule or a message starts.
 
+use rumqttc::v5::mqttbytes::v5::PingResp;
 use serde_json::json;
 
 use super::{runs, shell, started, until_there, wait_for_run, workflow};
-use crate::support::{Agent, Mosquitto, libfaketime, wait_until};
+use crate::support::{Agent, MockBroker, Mosquitto, Packet, Packets, Publish, libfaketime, message, wait_until};
 
 #[test]
 fn a_slot_that_passed_while_the_agent_was_down_is_made_up_once_and_an_idle_agent_writes_nothing() {
@@ -50,18 +51,9 @@ fn each_message_starts_one_run_wherever_the_agent_is_killed_and_a_bad_one_is_a_d
     agent.start();
     wait_until("it has subscribed", || broker.log().contains("Sending SUBACK"));
     agent.stop();
-    for (batch, point) in (1..).zip(["append.before_commit", "workflow.before_commit", "workflow.after_commit"]) {
-        let publish = || _ = broker.peer().publish("jobs/a", json!({ "batch": batch, "other": true }).to_string());
-        if point.starts_with("workflow") {
-            // The broker gets its acknowledgement first, since what it sent again would be a new message.
-            agent.start().wait_until_running();
-            agent.json(&["stop", "main-message-runs"]);
-            publish();
-            agent.wait_until_queued("main-message-runs", 1);
-            agent.stop();
-        } else {
-            publish();
-        }
+    let points = ["append.before_commit", "append.after_commit", "workflow.before_commit", "workflow.after_commit"];
+    for (batch, point) in (1..).zip(points) {
+        broker.peer().publish("jobs/a", json!({ "batch": batch, "other": true }).to_string());
         assert_eq!(agent.start_with(&[("WEIRGATE_FAILPOINT", &format!("{point}:1:crash"))]).wait().code(), None);
         let run = wait_for_run(agent.start(), batch, "succeeded");
         assert_eq!(run["steps"][0]["outputs"]["stdout"], format!("a {batch}"));
@@ -71,7 +63,40 @@ fn each_message_starts_one_run_wherever_the_agent_is_killed_and_a_bad_one_is_a_d
     broker.peer().publish("jobs/a", r#"{"batch": "many"}"#);
     agent.start().wait_until_queued("dead_letters", 1);
     assert!(agent.dead_letters()[0]["attributes"]["error"].as_str().unwrap().contains("must be a number"));
-    assert_eq!(runs(&agent).len(), 3);
+    assert_eq!(runs(&agent).len(), points.len());
+}
+
+#[test]
+fn a_resent_message_starts_no_second_run_and_a_new_one_with_the_same_packet_id_does() {
+    let broker = MockBroker::new();
+    let trigger = format!("message: {{ url: '{}', topics: [go] }}", broker.url());
+    let agent = started(&workflow(&trigger, &["a: { type: decision, routes: { yes: 'true' } }"]));
+    let mut packets = broker.welcome(false, &[]);
+    let grant = packets.suback(1);
+    packets.send_bytes(&grant);
+    // No ping is answered meanwhile, so the agent cannot know that its acknowledgement has arrived.
+    let send = |packets: &mut Packets, dup, pkid| {
+        packets.send(Packet::Publish(Publish { dup, pkid, ..message("go", "") }));
+        while !matches!(packets.next(), Packet::PubAck(_)) {}
+    };
+    send(&mut packets, false, 1);
+    drop(packets);
+    let mut packets = broker.welcome(true, &[]);
+    [(true, 1), (true, 2), (false, 1)].into_iter().for_each(|(dup, pkid)| send(&mut packets, dup, pkid));
+    agent.wait_until_queued("main-message-runs", 0);
+    assert_eq!((runs(&agent).len(), &agent.processor("main-message")["counters"]["resent_skipped"]), (3, &json!(1)));
+
+    // Once the broker has the acknowledgement, the id is free for a message whose first sending is lost.
+    drop(packets);
+    let mut packets = broker.welcome(true, &[]);
+    wait_until("one starts a run", || {
+        packets.send(Packet::Publish(Publish { dup: true, pkid: 1, ..message("go", "") }));
+        assert!(matches!(packets.next_but_pings(), Packet::PubAck(_)));
+        while let Ok(Packet::PingReq(_)) = packets.next_within(std::time::Duration::from_millis(300)) {
+            packets.send(Packet::PingResp(PingResp));
+        }
+        runs(&agent).len() > 3
+    });
 }
 
 #[test]

@@ -56,6 +56,10 @@ pub struct Message {
     pub retain: bool,
     /// A retained value that was sent because of a subscription, not because it was just published.
     pub is_replay: bool,
+    /// Its packet id, which is 0 at QoS 0 and stays the same when it is resent.
+    pub id: u16,
+    /// The broker has tried to send it before.
+    pub is_resent: bool,
     /// The size of a payload that was too large to keep.
     pub oversize: Option<u64>,
     pub properties: Option<Box<Properties>>,
@@ -153,6 +157,14 @@ impl Inbox {
 
     pub fn owes_nothing(&self) -> bool {
         self.owed.is_empty()
+    }
+
+    pub fn arrivals(&self) -> u64 {
+        self.arrivals
+    }
+
+    pub fn owes_any_up_to(&self, arrival: u64) -> bool {
+        self.owed.front().is_some_and(|(number, ..)| *number <= arrival)
     }
 
     pub fn max_size(&self) -> u64 {

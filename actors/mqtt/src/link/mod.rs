@@ -40,6 +40,7 @@ pub use crate::frame::Reason;
 
 /// How long a link outlives its last user, so that a reload keeps it connected.
 const LINGER: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_millis(100);
 
 thread_local!(static LINKS: RefCell<Vec<Rc<Shared>>> = RefCell::default());
 // A session may hold messages whose subscribers are yet to come.
@@ -310,6 +311,29 @@ impl Subscription {
         let own = client.inbox.subscribers.iter().find(|it| it.user == self.link.user)?;
         let is_settled = client.is_connected() && client.subscriptions.is_settled();
         is_settled.then(|| client.subscriptions.problem(&own.interest).map_or(Ok(()), Err))
+    }
+
+    /// Waits until the broker has read the acknowledgement of all that has arrived, and so resends none of it.
+    pub async fn until_broker_knows(&self) {
+        let shared = &self.link.shared;
+        let confirm = async || {
+            let arrival = shared.client.borrow().inbox.arrivals();
+            while shared.client.borrow().inbox.owes_any_up_to(arrival) {
+                tokio::time::sleep(POLL).await;
+            }
+            let ping = shared.change().ask_for_ping();
+            while !shared.client.borrow().has_all_before(ping) {
+                tokio::time::sleep(POLL).await;
+            }
+        };
+        loop {
+            self.link.connected().await;
+            tokio::select! {
+                biased;
+                () = self.link.lost() => {}
+                () = confirm() => return,
+            }
+        }
     }
 
     /// Whether all that has been taken is acknowledged, and nothing waits.

@@ -14,6 +14,7 @@ use weirgate_core::settings::{Description, Emits, Objections, RunOn};
 use weirgate_core::{ByteSize, Context, Map, Monitor, Port, Progress, Session, Settings, Source, Text};
 
 pub use self::shared::{Seat, SharedSource};
+use self::stored::Unconfirmed;
 use crate::envelope::Unpacker;
 use crate::link::{Held, Interest, Message, Retained, Subscription};
 use crate::topic::Filter;
@@ -44,6 +45,10 @@ pub struct MqttInSettings {
     /// A larger message is not read into memory. It leaves a dead letter that names its topic and size.
     #[serde(default = "default_max_message_size")]
     max_message_size: ByteSize,
+    /// Leaves out a message that the broker sends again because its acknowledgement was lost. It costs a ping and two
+    /// writes for each burst of messages, so it suits commands. A workflow's `message` has it by default.
+    #[serde(default)]
+    skip_resent: bool,
     /// The envelopes of other agents are unpacked and answered, unless this is false. If it is true, their senders are
     /// trusted to name each record's `topic`. Otherwise that is the envelope's, and theirs is `original_topic`.
     envelope: Option<bool>,
@@ -104,7 +109,14 @@ impl Source for MqttIn {
 
     async fn read(&mut self, session: &mut Session) -> Result<Progress> {
         loop {
-            self.subscription.wait().await;
+            tokio::select! {
+                biased;
+                () = self.subscription.wait() => {}
+                () = self.subscription.until_broker_knows(), if Unconfirmed::is_stored(session) => {
+                    Unconfirmed::default().store(session);
+                    return Ok(Progress::More);
+                }
+            }
             let has_stored = self.subscription.take_held().is_some_and(|held| stored::set_held(session, &held));
             if self.take(session, |_| true).await? || has_stored {
                 return Ok(Progress::More);
@@ -139,9 +151,14 @@ impl MqttIn {
     /// Takes a batch of the waiting messages, and makes records of those that are wanted. False if none waited.
     async fn take(&mut self, session: &mut Session, is_wanted: impl Fn(&Message) -> bool) -> Result<bool> {
         let origin = self.subscription.link().address();
+        let mut unconfirmed = self.recorder.settings.skip_resent.then(|| Unconfirmed::load(session));
         let receipt = self.subscription.take(|message| {
             if session.is_full() || self.unpacker.as_ref().is_some_and(Unpacker::has_part) {
                 return false;
+            }
+            if unconfirmed.as_mut().is_some_and(|it| it.is_repeated_by(message)) {
+                session.count("resent_skipped", 1);
+                return true;
             }
             let captured = || self.recorder.attributes(message);
             if is_wanted(message)
@@ -151,6 +168,9 @@ impl MqttIn {
             }
             true
         });
+        if let Some(unconfirmed) = unconfirmed.filter(|_| receipt.is_some()) {
+            unconfirmed.store(session);
+        }
         if let Some(unpacker) = &mut self.unpacker {
             unpacker.write_part(session).await?;
         }

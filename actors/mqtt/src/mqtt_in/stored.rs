@@ -1,16 +1,18 @@
 //! What `mqtt_in` keeps across restarts. Each value is a version byte and postcard.
 //!
-//! Both kinds only save work or repeats, so a value that cannot be read counts as absent.
+//! They only save work or repeats, so a value that cannot be read counts as absent.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use weirgate_core::Session;
 
+use crate::frame::RECEIVE_MAXIMUM;
 use crate::link::{Held, Message, Terms};
 use crate::{Qos, stable_hash};
 
 const VERSION: u8 = 1;
 const SUBSCRIPTIONS: &str = "subscriptions";
+const UNCONFIRMED: &str = "unconfirmed";
 /// Retained values are remembered in 256 pages of this many topics. A full page forgets its least recent.
 const TOPICS_IN_PAGE: usize = 64;
 
@@ -81,6 +83,34 @@ pub fn note_retained(session: &mut Session, message: &Message) -> bool {
     page.truncate(TOPICS_IN_PAGE);
     store(session, &key, &page);
     true
+}
+
+/// The messages that are taken, and whose acknowledgement the broker may lack: a hash of each one's packet id, topic and
+/// payload. They must be forgotten once it has that, since it may then give the id to a new message that is alike.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Unconfirmed(Vec<u64>);
+
+impl Unconfirmed {
+    pub fn is_stored(session: &Session) -> bool {
+        session.state().get(UNCONFIRMED).is_some()
+    }
+
+    pub fn load(session: &Session) -> Self {
+        load(session, UNCONFIRMED).unwrap_or_default()
+    }
+
+    pub fn store(mut self, session: &mut Session) {
+        self.0.drain(..self.0.len().saturating_sub(RECEIVE_MAXIMUM.into()));
+        if self.0.is_empty() { session.remove_state(UNCONFIRMED) } else { store(session, UNCONFIRMED, &self) }
+    }
+
+    /// Notes the message unless it is a repeat.
+    pub fn is_repeated_by(&mut self, message: &Message) -> bool {
+        let hash = stable_hash(stable_hash(message.id.into(), message.topic.as_bytes()), &message.payload);
+        let is_repeat = message.is_resent && self.0.contains(&hash);
+        self.0.extend((!is_repeat && message.id != 0).then_some(hash));
+        is_repeat
+    }
 }
 
 #[cfg(test)]

@@ -78,6 +78,9 @@ fn add_trigger(workflow: &str, key: &Node, written: &Node, processors: &mut Node
     if source.get("type").is_none() {
         source.insert("type", word(if trigger == SCHEDULE { SCHEDULE } else { "mqtt_in" }));
     }
+    if source.get("type").and_then(Node::as_str) == Some("mqtt_in") && source.get("skip_resent").is_none() {
+        source.insert("skip_resent", Node { shape: Shape::Scalar { text: "true".into(), quoted: false }, ..word("") });
+    }
     let mut sink = map(&[("type", START_WORKFLOW), ("from", &source_name), ("workflow", workflow)]);
     sink.insert("max_size", word(if trigger == SCHEDULE { "32 KiB" } else { "256 KiB" }));
     match source.get("missed").and_then(Node::as_str) {

@@ -61,6 +61,8 @@ struct Visit {
     unanswered_since: Option<Instant>,
     pings: u64,
     pongs: u64,
+    /// The number of the last ping that was asked for.
+    wanted_ping: u64,
     /// A sender waits for a ping to be answered.
     is_proof_wanted: bool,
     /// Since when the next message has been left unread, because the intake is full.
@@ -84,6 +86,7 @@ impl Visit {
             unanswered_since: None,
             pings: 0,
             pongs: 0,
+            wanted_ping: 0,
             is_proof_wanted: false,
             full_since: None,
             is_paused: false,
@@ -160,6 +163,17 @@ impl Client {
         self.visit.has_progressed
     }
 
+    /// Gives the number that it will have on this connection.
+    pub fn ask_for_ping(&mut self) -> u64 {
+        self.visit.wanted_ping = self.visit.pings + 1;
+        self.visit.wanted_ping
+    }
+
+    /// Whether all that the broker sent before its answer to this ping has been taken in.
+    pub fn has_all_before(&self, ping: u64) -> bool {
+        self.visit.pongs >= ping && !self.visit.needs_redelivery
+    }
+
     pub fn wants_input(&self) -> bool {
         !self.visit.is_paused
     }
@@ -207,7 +221,7 @@ impl Client {
             let quiet_since = if pings == pongs { last_read.min(last_write) } else { last_write };
             // While a write is stuck, another ping behind it would say nothing.
             let ping_at = (self.out.is_empty() || pings == pongs).then_some(quiet_since + keep_alive);
-            if is_marker_due || ping_at.is_some_and(|at| at <= now) {
+            if is_marker_due || pings < self.visit.wanted_ping || ping_at.is_some_and(|at| at <= now) {
                 self.ping(now);
             }
             let (out, settings, subscriptions) = (&mut self.out, &self.settings, &self.subscriptions);

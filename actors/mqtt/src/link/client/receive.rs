@@ -183,8 +183,8 @@ impl Client {
         self.inbox.owe(header.qos(), id);
         let (retain, is_replay) = (header.retain(), self.is_replay(header, &topic));
         if is_replay || !self.echoes.cancels(&topic, body, now) {
-            let message =
-                Message { topic, payload: self.inbox.copy(body), retain, is_replay, oversize: None, properties };
+            let (payload, is_resent) = (self.inbox.copy(body), header.is_resent());
+            let message = Message { topic, payload, retain, is_replay, id, is_resent, oversize: None, properties };
             self.deliver(message, header.body_size);
         }
         Some(())
