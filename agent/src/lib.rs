@@ -17,6 +17,8 @@ mod footprint;
 mod identity;
 mod job;
 mod logging;
+#[cfg(feature = "mysql")]
+mod mysql_buffers;
 #[cfg(feature = "authoring")]
 mod reference;
 mod systemd;
