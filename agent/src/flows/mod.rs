@@ -17,6 +17,7 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+use twox_hash::XxHash3_64;
 use weirgate_core::settings::{Findings, SourceFile};
 use weirgate_core::{Registry, Timestamp};
 use weirgate_engine::{Engine, Plan};
@@ -131,6 +132,8 @@ pub struct Flows {
     pub changed_at: Cell<Instant>,
     /// Told of each change.
     pub switched: Notify,
+    /// False until the first flow runs.
+    pub has_begun: Cell<bool>,
     running: RefCell<Rc<Flow>>,
 }
 
@@ -149,6 +152,7 @@ impl Flows {
             membership,
             changed_at,
             switched,
+            has_begun: Cell::new(false),
             running,
         })
     }
@@ -193,6 +197,10 @@ impl Flows {
         if self.membership.is_none() && self.config.cluster_name().is_none() {
             flow.plan.version = saved_at(&self.path).unwrap_or_default();
         }
+        // A device starts again by itself, which is no request to run its job again.
+        if self.membership.is_some() && self.config.cluster_name().is_none() && flow.plan.is_job() {
+            flow.plan.one_off = Some(XxHash3_64::oneshot_with_seed(flow.pushed_as, flow.file.text.as_bytes()));
+        }
         let before = self.running();
         if let Err(error) = self.run(&flow.plan).await {
             self.run(&before.plan).await?;
@@ -206,6 +214,7 @@ impl Flows {
         let difference = difference.with_workflows(&before, &flow);
         let has_flow = flow.origin != Origin::None;
         self.running.replace(Rc::new(flow));
+        self.has_begun.set(true);
         if difference != Difference::default() {
             self.changed_at.set(Instant::now());
         }

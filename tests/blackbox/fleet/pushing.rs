@@ -5,7 +5,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{Fleet, TRIAL, dead_url, feed, standing, tagged, through, uplink, wait_for_version};
-use crate::support::{Authority, LOOPBACK, Mosquitto, text, wait_until};
+use crate::support::{Agent, Authority, LOOPBACK, Mosquitto, text, wait_until};
 
 #[test]
 fn a_push_is_confirmed_after_its_trial_and_outlives_a_restart_with_no_broker() {
@@ -44,6 +44,31 @@ processors:
     fleet.push_ending(0, &job("broken", 1), &["--trial", "0s"]);
     wait_until("it is gone", || !has_failed());
     assert_eq!((device.lines("stdout"), device.queued("dead_letters")), (vec!["7".into()], 1));
+}
+
+#[test]
+fn a_finished_job_runs_again_when_it_is_pushed_again_and_not_when_the_device_starts() {
+    let fleet = Fleet::new();
+    let mut device = fleet.started("gw");
+    let job = "processors:
+  once: { type: generate, count: 1, content: done }
+  show: { type: stdout, from: once }";
+    let finish = |device: &mut Agent| {
+        wait_until("the job has ended", || device.processor("show")["ended"] == true);
+        let run = device.status()["run"].clone();
+        device.stop();
+        (run["id"].clone(), run["written"].clone(), device.lines("stdout").len())
+    };
+    let wait_for_close =
+        |device: &Agent| wait_until("it is stored", || device.read("data/queues.db-wal").contains(".finished"));
+    fleet.push(job, &[]);
+    wait_for_close(&device);
+    let first = finish(&mut device);
+    fleet.start(&mut device, &[]);
+    assert_eq!(finish(&mut device), first);
+    fleet.start(&mut device, &[]);
+    fleet.push(job, &[]);
+    wait_until("it has run again", || device.lines("stdout").len() == 2);
 }
 
 #[test]

@@ -126,9 +126,11 @@ impl Running {
             (&old.flow, old.is_job(), old.limits) == (&plan.flow, plan.is_job(), plan.limits) && !self.wired.is_empty()
         });
         // A finished job runs again when it is changed, and not when a reload finds it as it was.
-        let goes_on = has_same_terms
-            && self.failure.is_none()
-            && (!self.is_closed || plan.steps.iter().all(|step| is_same(&step.name)));
+        let is_same_job = || {
+            old.as_ref().is_some_and(|old| old.one_off == plan.one_off)
+                && plan.steps.iter().all(|step| is_same(&step.name))
+        };
+        let goes_on = has_same_terms && self.failure.is_none() && (!self.is_closed || is_same_job());
         let is_unchanged = |name: &str| goes_on && is_same(name);
         // A stateful transform starts afresh from its stored state, which is the same as going on.
         let holds_state = |name: &str| plan.step(name).is_some_and(|step| step.role == Role::StatefulTransform);
@@ -188,10 +190,14 @@ impl Running {
             // Should this fail, the next plan finds nothing to go on with.
             self.wired.clear();
         }
-        let run = Run::open(&self.store, plan).await?;
+        let finished = if goes_on { None } else { Run::finished(&self.store, plan).await? };
+        let run = match finished {
+            Some(run) => run,
+            None => Run::open(&self.store, plan).await?,
+        };
         self.run = Some(run);
         if !goes_on {
-            (self.is_closed, self.ledger, self.failure) = (false, None, None);
+            (self.is_closed, self.ledger, self.failure) = (finished.is_some(), None, None);
             self.intake = Rc::new(Pacer::new(&plan.limits));
         }
         if plan.is_job() && self.ledger.is_none() {
@@ -303,6 +309,7 @@ impl Running {
             .keeping_provenance(self.store.quota().keeps_provenance());
         let key = Key::new(&plan.flow, &step.name);
         match step.opener.clone() {
+            Opener::Source(_) if self.is_closed => self.start_shell(key, place, false, async |it| (it.on_end)()),
             Opener::Source(open) => self.start_shell(key, place, false, |it| source::start(it, session, open)),
             Opener::Sink(open) => self.start_shell(key, place, false, |it| {
                 sink::start(it, session, open, step.sink.clone(), step.description.knows_last_parcel)
@@ -338,7 +345,7 @@ impl Running {
             processor: context.name,
             feeds_retries,
             has_ended: false,
-            must_finish: role == Some(Role::Sink),
+            must_finish: role == Some(Role::Sink) && !self.is_closed,
             place: sender,
             task,
         });

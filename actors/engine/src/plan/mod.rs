@@ -26,6 +26,8 @@ pub struct Plan {
     pub version: u64,
     /// The state of each processor that it changes is kept, until a plan that is not on trial is applied.
     pub is_on_trial: bool,
+    /// Names a job that is not to run again once it has finished, even after a restart.
+    pub one_off: Option<u64>,
     /// Each comes after all that feed it, and otherwise in the order of the file.
     pub steps: Vec<Step>,
     pub shares: Vec<Share>,
@@ -61,7 +63,7 @@ impl Plan {
     /// The plan of an agent that has no flow yet.
     pub fn empty() -> Self {
         let (steps, shares, limits) = Default::default();
-        Self { flow: MAIN_FLOW.into(), version: 0, is_on_trial: false, steps, shares, limits }
+        Self { flow: MAIN_FLOW.into(), version: 0, is_on_trial: false, one_off: None, steps, shares, limits }
     }
 
     /// A flow of finite sources is a job, which ends by itself.

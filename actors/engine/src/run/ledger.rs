@@ -12,7 +12,7 @@ use weirgate_core::registry::Role;
 use weirgate_core::{Monitor, RunId, Text};
 use weirgate_store::{Commit, Key, Store, Tally};
 
-use super::{VERSION, owner};
+use super::{FINISHED, KEY, VERSION, owner};
 use crate::Plan;
 use crate::plan::Limits;
 
@@ -64,7 +64,7 @@ pub struct Ledger {
 impl Ledger {
     pub async fn open(store: &Store, plan: &Plan, run: RunId, on_too_many_errors: Box<dyn Fn()>) -> Result<Rc<Self>> {
         let (owner, mut entries, mut age) = (owner(&plan.flow), Vec::new(), Duration::ZERO);
-        for (root, bytes) in store.state(&owner).await?.iter().filter(|(key, _)| *key != super::KEY) {
+        for (root, bytes) in store.state(&owner).await?.iter().filter(|(key, _)| *key != KEY && *key != FINISHED) {
             let entry = bytes.strip_prefix(&[VERSION]).and_then(|bytes| postcard::from_bytes::<Entry>(bytes).ok());
             if let Some(entry) = entry.filter(|entry| entry.run == run.0) {
                 age = age.max(entry.age);

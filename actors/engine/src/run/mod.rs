@@ -22,6 +22,8 @@ use crate::plan::Step;
 /// The owner of the state that is kept here. No processor can have this name.
 const OWNER: &str = ".run";
 const KEY: &str = ".run";
+/// The last [one-off](Plan::one_off) job that has finished: a version byte, its name and its run.
+const FINISHED: &str = ".finished";
 const VERSION: u8 = 1;
 /// A commit waits for a failing disk without limit, and a change of flow must not.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -63,8 +65,20 @@ impl Run {
 
     /// Ends this run for good.
     pub async fn close(self, store: &Store, plan: &Plan) -> Result<()> {
-        let forgetting = forgetting(store, plan, |step| step.description.starts_over).await?;
-        store.commit(Self::fresh(self.is_repeatable).saving(plan, forgetting)).await
+        let mut commit = forgetting(store, plan, |step| step.description.starts_over).await?;
+        if let Some(name) = plan.one_off {
+            let bytes = weirgate_core::stored::write(vec![VERSION], &(name, self.id.0));
+            commit.state.push((owner(&plan.flow), (FINISHED.into(), Some(bytes.into()))));
+        }
+        store.commit(Self::fresh(self.is_repeatable).saving(plan, commit)).await
+    }
+
+    /// The run in which this plan has finished, if it is a one-off job.
+    pub async fn finished(store: &Store, plan: &Plan) -> Result<Option<Self>> {
+        let Some(name) = plan.one_off else { return Ok(None) };
+        let decode = |bytes: &[u8]| postcard::from_bytes::<(u64, u64)>(bytes.strip_prefix(&[VERSION])?).ok();
+        let last = store.state(&owner(&plan.flow)).await?.get(FINISHED).and_then(|bytes| decode(bytes));
+        Ok(last.filter(|last| last.0 == name).map(|(_, id)| Self { id: RunId(id), is_repeatable: false }))
     }
 
     fn fresh(is_repeatable: bool) -> Self {
@@ -107,8 +121,10 @@ pub async fn give_up(store: &Store, plan: &Plan) -> Result<()> {
 pub async fn restart(store: &Store, plan: &Plan) -> Result<()> {
     let is_repeatable = Run::open(store, plan).await?.is_repeatable;
     let has_state = |step: &Step| matches!(step.role, Role::Source | Role::StatefulTransform);
+    let mut commit = forgetting(store, plan, has_state).await?;
+    commit.state.push((owner(&plan.flow), (FINISHED.into(), None)));
     // First, so that a crash in between can only repeat records.
-    store.commit(Run::fresh(is_repeatable).saving(plan, forgetting(store, plan, has_state).await?)).await?;
+    store.commit(Run::fresh(is_repeatable).saving(plan, commit)).await?;
     for (queue, records, position) in unsent(store, plan).await? {
         if is_repeatable && plan.step(&queue.name).is_some() {
             tracing::info!("dropping the {records} records that wait for {queue}, since they are read again");
