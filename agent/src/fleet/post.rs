@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use weirgate_core::{Clock, Device, Monitor};
 use weirgate_mqtt::link::{Interest, Message, Publication, Retained, Subscription};
 use weirgate_mqtt::topic::Filter;
-use weirgate_mqtt::{Connection, Link, Qos};
+use weirgate_mqtt::{Connection, Link, Qos, Version};
 
 use super::protocol::MAX_PAYLOAD;
 
@@ -32,7 +32,7 @@ pub struct Post {
 }
 
 enum Errand {
-    Publish { topic: String, payload: Vec<u8>, retain: bool, done: oneshot::Sender<Result<()>> },
+    Publish { topic: String, payload: Vec<u8>, retain: bool, is_eager: bool, done: oneshot::Sender<Result<()>> },
     Listen { filters: Vec<Filter>, qos: Qos, heard: mpsc::Sender<Heard> },
 }
 
@@ -65,8 +65,23 @@ impl Post {
     /// Takes its place in the order at once. The future waits for a connection and the broker's answer, and
     /// dropping it withdraws a message that is not sent yet.
     pub fn publish(&self, topic: String, payload: Vec<u8>, retain: bool) -> impl Future<Output = Result<()>> + use<> {
+        self.send(topic, payload, retain, false)
+    }
+
+    /// Does not keep the [`RETAIN_PACE`] under MQTT 5, where a broker that minds can refuse it. Then publish it again.
+    pub fn try_to_retain(&self, topic: String, payload: Vec<u8>) -> impl Future<Output = Result<()>> + use<> {
+        self.send(topic, payload, true, true)
+    }
+
+    fn send(
+        &self,
+        topic: String,
+        payload: Vec<u8>,
+        retain: bool,
+        is_eager: bool,
+    ) -> impl Future<Output = Result<()>> + use<> {
         let (done, outcome) = oneshot::channel();
-        _ = self.errands.send(Errand::Publish { topic, payload, retain, done });
+        _ = self.errands.send(Errand::Publish { topic, payload, retain, is_eager, done });
         async { outcome.await.ok().context(CLOSED)? }
     }
 
@@ -105,12 +120,14 @@ impl Office {
         while let Some(errand) = errands.recv().await {
             match errand {
                 Errand::Listen { filters, qos, heard } => drop(actix::spawn(self.clone().listen(filters, qos, heard))),
-                Errand::Publish { topic, payload, retain, mut done } => {
+                Errand::Publish { topic, payload, retain, is_eager, mut done } => {
                     let (mut at, link) = (next_turn.max(Instant::now()), self.link.clone());
                     next_turn = at + PACE;
                     if retain {
                         retained_until.retain(|_, until| *until > at);
-                        at = retained_until.get(&topic).copied().unwrap_or(at);
+                        if !is_eager || self.connection.version == Version::V3 {
+                            at = retained_until.get(&topic).copied().unwrap_or(at);
+                        }
                         retained_until.insert(topic.clone(), at + RETAIN_PACE);
                     }
                     actix::spawn(async move {

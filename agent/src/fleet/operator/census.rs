@@ -51,9 +51,11 @@ impl Census {
             let is_awaited = |device: &Device| !device.has_answered && device.claim != Some(false);
             devices.is_empty() || devices.values().any(is_awaited) || roster.iter().any(|id| !devices.contains_key(id))
         };
-        census.call_roll(may_be_online).await?;
+        census.call_roll(selector, may_be_online).await?;
         let known = |id: &&String| census.devices.get(*id).is_some_and(|device| !device.report.agent.is_empty());
-        let unheard: Vec<_> = roster.iter().chain(selector.ids()).filter(|id| !known(id)).collect();
+        let is_by_id = matches!(selector, Selector::Ids(_));
+        let unheard: Vec<_> =
+            roster.iter().filter(|_| !is_by_id).chain(selector.ids()).filter(|id| !known(id)).collect();
         if !unheard.is_empty() {
             // A link would leave these topics to the wildcard that covers them.
             census.listener = None;
@@ -69,9 +71,10 @@ impl Census {
             census.listen().await?;
         }
         census.devices.retain(|_, device| !device.report.agent.is_empty());
-        if !census.devices.keys().eq(&roster) {
+        let ids: BTreeSet<_> = census.devices.keys().chain(roster.iter().filter(|_| is_by_id)).collect();
+        if !ids.iter().copied().eq(&roster) {
             // Someone who may only look cannot write it, and most brokers do not need it.
-            _ = operator.set_roster(census.devices.keys()).await;
+            _ = operator.set_roster(ids.into_iter()).await;
         }
         Ok(census)
     }
@@ -83,8 +86,13 @@ impl Census {
         Ok(())
     }
 
-    /// Has every device report afresh, and waits while answers come or `is_awaited` holds.
-    pub async fn call_roll(&mut self, is_awaited: impl Fn(&BTreeMap<String, Device>) -> bool) -> Result<()> {
+    /// Has every device report afresh, and waits while answers come or `is_awaited` holds. If `selector` names
+    /// its devices, their answers are enough.
+    pub async fn call_roll(
+        &mut self,
+        selector: &Selector,
+        is_awaited: impl Fn(&BTreeMap<String, Device>) -> bool,
+    ) -> Result<()> {
         self.devices.values_mut().for_each(|device| device.has_answered = false);
         let Operator { post, topics } = &self.operator;
         self.operator.patiently(post.publish(topics.all("call"), b"{}".into(), false)).await?;
@@ -93,6 +101,10 @@ impl Census {
             let now = self.devices.values().filter(|device| device.has_answered).count();
             if now > answers {
                 (answers, last_answer) = (now, Instant::now());
+            }
+            let has_answered = |id: &String| self.devices.get(id).is_some_and(|it| it.has_answered);
+            if matches!(selector, Selector::Ids(ids) if ids.iter().all(has_answered)) {
+                break;
             }
         }
         Ok(())

@@ -8,6 +8,7 @@ use super::Operator;
 use crate::fleet::protocol::{BundleId, MAX_PAYLOAD};
 use crate::fleet::signed::{Signable, Signed};
 use crate::fleet::{PublicKey, Selector};
+use crate::flows::version_at;
 
 const MAX_ENTRIES: usize = 100;
 /// In a version's digits. Another operator's clock may be this far ahead.
@@ -66,7 +67,7 @@ pub struct History(pub Vec<Signed<Entry>>);
 impl History {
     /// The time in UTC, as in 20270104185232, or one more than the last. So it is new even if the history was lost.
     pub fn next_version(&self, own: &PublicKey) -> u64 {
-        let now: u64 = Timestamp::now().strftime("%Y%m%d%H%M%S").to_string().parse().unwrap_or_default();
+        let now = version_at(Timestamp::now());
         let credible = self.0.iter().filter(|it| it.signer() == own || it.body.version < now + A_DAY);
         credible.map(|it| it.body.version.saturating_add(1)).fold(now, u64::max)
     }

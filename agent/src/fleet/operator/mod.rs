@@ -107,7 +107,7 @@ impl Operator {
         let mut sent = Vec::new();
         for (topic, payload) in messages {
             ensure!(payload.len() <= MAX_PAYLOAD, "`{topic}` would be over the limit of {MAX_PAYLOAD} bytes");
-            sent.push((self.post.publish(topic.clone(), payload.clone(), true), topic, payload));
+            sent.push((self.post.try_to_retain(topic.clone(), payload.clone()), topic, payload));
         }
         for (first, topic, payload) in sent {
             let mut outcome = self.patiently(first).await;

@@ -183,7 +183,7 @@ impl Rollout<'_> {
         for pause in [Duration::ZERO, SECOND_LOOK] {
             let until = Instant::now() + pause;
             while census.follow(until).await? {}
-            census.call_roll(|devices| done.iter().any(|id| is_silent(devices.get(id)))).await?;
+            census.call_roll(&self.to, |devices| done.iter().any(|id| is_silent(devices.get(id)))).await?;
             if done.iter().all(|id| relapse(&census.devices, id).is_none()) {
                 return Ok(());
             }
