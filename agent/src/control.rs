@@ -95,8 +95,9 @@ impl Client {
 
     pub async fn call(&mut self, command: &Command) -> Result<Box<RawValue>> {
         let mut line = Vec::new();
-        let is_sent = send(self.0.get_mut(), command).await.is_ok();
-        let is_read = is_sent && self.0.read_until(b'\n', &mut line).await.is_ok();
+        // The agent refuses a command that is too large before it has read it all.
+        _ = send(self.0.get_mut(), command).await;
+        let is_read = self.0.read_until(b'\n', &mut line).await.is_ok();
         ensure!(is_read && line.ends_with(b"\n"), "the agent stopped before it answered");
         Answer::read(&line)
     }

@@ -52,17 +52,25 @@ pub enum Action {
         wait: Wait,
     },
     /// Let the running steps finish, and start no others
-    Suspend { id: u64 },
+    Suspend {
+        #[arg(value_parser = run_id)]
+        id: u64,
+    },
     /// Let a suspended run go on
     Resume {
+        #[arg(value_parser = run_id)]
         id: u64,
         #[command(flatten)]
         wait: Wait,
     },
     /// End a run and its programs at once, with no error path
-    Kill { id: u64 },
+    Kill {
+        #[arg(value_parser = run_id)]
+        id: u64,
+    },
     /// Run again the steps that did not succeed, or all if the run did
     Rerun {
+        #[arg(value_parser = run_id)]
         id: u64,
         /// Run this step and those after it again too; may be repeated
         #[arg(long, value_name = "STEP")]
@@ -78,9 +86,13 @@ pub enum Action {
         limit: usize,
     },
     /// Show each step of a run, with its state, time and outputs
-    Show { id: u64 },
+    Show {
+        #[arg(value_parser = run_id)]
+        id: u64,
+    },
     /// Show what a run's steps have done and printed
     Logs {
+        #[arg(value_parser = run_id)]
         id: u64,
         /// Only this step
         step: Option<Text>,
@@ -112,6 +124,10 @@ pub struct Wait {
     /// Follow the run, and exit with 0 if it succeeds; with no agent, it runs in the foreground
     #[arg(long)]
     wait: bool,
+}
+
+fn run_id(text: &str) -> Result<u64, &'static str> {
+    text.parse().map_err(|_| "a run's id is a number; `weirgate job list` shows them")
 }
 
 fn param(text: &str) -> Result<(String, String), &'static str> {

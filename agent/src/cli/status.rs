@@ -116,6 +116,12 @@ pub fn notes(status: &Status) -> Vec<String> {
     let mut notes: Vec<_> = status.storage.problem.iter().map(|problem| format!("storage: {problem}")).collect();
     notes.extend(status.storage.damage.iter().map(|damage| format!("storage: {damage}")));
     notes.extend(status.flow.run.iter().filter_map(|run| Some(format!("the job failed: {}", run.failure.as_ref()?))));
+    #[cfg(feature = "workflows")]
+    for run in status.workflows.iter().filter_map(|workflow| workflow.failed.as_ref()) {
+        let ago = run.ended.map(|ended| format!(" {} ago", age(ended, status.time))).unwrap_or_default();
+        let error = run.error.as_deref().unwrap_or_default();
+        notes.push(format!("workflow {}: run {} failed{ago}: {error}", run.workflow, run.id));
+    }
     if let Some(fleet) = &status.fleet {
         let all = fleet.problem.iter().cloned().chain(fleet_notes(&fleet.standing));
         notes.extend(all.map(|note| format!("fleet: {note}")));
@@ -124,8 +130,9 @@ pub fn notes(status: &Status) -> Vec<String> {
         let held = "its queue is full, and holds its senders back";
         let stranded = format!("no processor reads this queue; `weirgate queue retry {name} --to PROCESSOR` moves it");
         let dropped = format!("{} dropped to make room", counted(report.dropped, "record"));
-        let dead = "`weirgate queue peek` shows why they failed";
-        let has_dead_letters = name == DEAD_LETTERS && report.records > 0;
+        let of_step = if name == DEAD_LETTERS { String::new() } else { format!(" {name}") };
+        let dead = &format!("`weirgate queue peek{of_step}` shows why they failed");
+        let has_dead_letters = name.rsplit('/').next() == Some(DEAD_LETTERS) && report.records > 0;
         let all = [(report.full, held), (*unread, &stranded), (report.dropped > 0, &dropped), (has_dead_letters, dead)];
         notes.extend(all.iter().filter(|(applies, _)| *applies).map(|(_, note)| format!("{name}: {note}")));
     }

@@ -11,7 +11,7 @@ use weirgate_core::{Text, Timestamp, Value};
 
 use super::audit::LOCAL_USER;
 use super::{Commands, WrongCall};
-use crate::workflows::{self, Book, Definition, Line, Preview, Request, Run, Summary};
+use crate::workflows::{self, Book, Definition, Line, MAX_DATA, Preview, Request, Run, Summary};
 
 /// Each run keeps the text that it started with.
 const MAX_TEXT_BYTES: usize = 1 << 20;
@@ -31,6 +31,9 @@ pub struct Submission {
 
 impl Submission {
     pub fn request(&self, book: Rc<Book>, owner: &str) -> Result<Request> {
+        // Before they are copied.
+        let fits = serde_json::to_writer(&mut vec![0; MAX_DATA.0 as usize][..], &self.params).is_ok();
+        ensure!(fits, WrongCall(format!("the parameters are over the limit of {MAX_DATA}")));
         let workflow = book.workflow(self.workflow.as_deref())?.name.clone();
         let params = self.params.iter().map(|(name, value)| Ok((name.as_str(), Value::deserialize(value)?)));
         let params = params.collect::<Result<_>>()?;

@@ -1,6 +1,8 @@
 //! Every operation on an agent is one typed command. Each way in, such as the control socket, is a thin door to these.
 
+mod answer;
 mod audit;
+mod command;
 mod flow;
 #[cfg(feature = "workflows")]
 mod job;
@@ -12,20 +14,21 @@ mod tap;
 
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
-use serde::{Deserialize, Serialize};
+use anyhow::{Result, ensure};
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::{Mutex, MutexGuard};
 use weirgate_core::Text;
-use weirgate_core::monitor::printable;
-use weirgate_core::settings::Findings;
 use weirgate_engine::Engine;
 use weirgate_store::Store;
 
+pub use self::answer::{Answer, Busy, NotFound, WrongCall, is_wrong_call};
 use self::audit::Audit;
 pub use self::audit::{Change, in_words, local_user};
+pub use self::command::Command;
+#[cfg(feature = "web")]
+pub use self::command::limit_values;
 pub use self::flow::{Applied, Checked, FlowText};
 #[cfg(feature = "workflows")]
 pub use self::job::{JobAction, JobLog, Jobs, Submission};
@@ -38,242 +41,10 @@ pub use self::status::{QueueStatus, Status};
 pub use self::tap::{Tapped, TappedRecord};
 use crate::config::Config;
 use crate::flows::{Flows, Graph};
-use crate::logging::{self, Level};
+use crate::logging;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(tag = "command", rename_all = "snake_case")]
-pub enum Command {
-    /// Answers with [`Status`].
-    Status,
-    /// Answers with [`Records`]: those that match, from the offset `from` on.
-    QueueRead {
-        selection: Selection,
-        from: u64,
-        limit: usize,
-    },
-    /// Answers with a piece of a large record's content in base64, from the byte `at` on. It is empty at the end.
-    QueueContent {
-        selection: Selection,
-        from: u64,
-        at: u64,
-    },
-    /// Feeds records to the processor `to`, or each to the one it failed in. Answers with [`Moved`].
-    QueueRetry {
-        selection: Selection,
-        to: Option<Text>,
-    },
-    /// Answers with [`Moved`].
-    QueuePurge {
-        selection: Selection,
-    },
-    LogLevel {
-        level: Level,
-    },
-    /// Reads the flow file again. Answers with [`Applied`].
-    Reload {
-        /// Even if that replaces a pushed flow.
-        #[serde(default)]
-        local: bool,
-    },
-    /// Answers with [`FlowText`].
-    FlowGet,
-    /// Answers with [`Graph`].
-    FlowGraph,
-    /// Checks a flow and runs it on recent input, changing nothing. Answers with [`Checked`].
-    FlowCheck {
-        text: String,
-        /// What it changes is held to `allow` in agent.yaml.
-        #[serde(default)]
-        confined: bool,
-    },
-    /// Writes the flow file and runs it. Answers with [`Applied`].
-    FlowApply {
-        text: String,
-        #[serde(default)]
-        confined: bool,
-    },
-    /// Answers with the names of the processors that are held back.
-    ProcessorStop {
-        processor: Text,
-    },
-    ProcessorStart {
-        processor: Text,
-    },
-    /// Waits up to a second for records from `processor` or `processor.port`. Answers with [`Tapped`].
-    Tap {
-        output: String,
-        tap: Option<u32>,
-    },
-    /// Answers with [`Found`].
-    #[cfg(feature = "provenance")]
-    ProvenanceSearch {
-        filter: Filter,
-        after: Option<String>,
-        limit: usize,
-    },
-    /// Answers with [`Lineage`].
-    #[cfg(feature = "provenance")]
-    ProvenanceLineage {
-        id: String,
-    },
-    /// Answers with [`Shown`].
-    #[cfg(feature = "provenance")]
-    ProvenanceShow {
-        id: String,
-    },
-    /// Answers with [`Replayed`].
-    #[cfg(feature = "provenance")]
-    ProvenanceReplay {
-        filter: Filter,
-        to: Option<Text>,
-        dry_run: bool,
-    },
-    /// Answers with the new run's summary, or for a dry run with its preview.
-    #[cfg(feature = "workflows")]
-    JobSubmit {
-        #[serde(flatten)]
-        submission: Submission,
-        /// Where the text is from, so that its relative paths start there. It counts only for a user on the device.
-        path: Option<PathBuf>,
-        #[serde(default)]
-        dry_run: bool,
-    },
-    /// Answers with the run's summary.
-    #[cfg(feature = "workflows")]
-    JobChange {
-        id: u64,
-        action: JobAction,
-        /// For a rerun, steps to run again though they succeeded.
-        #[serde(default)]
-        from: Vec<Text>,
-    },
-    /// Answers with [`Jobs`].
-    #[cfg(feature = "workflows")]
-    JobList {
-        workflow: Option<Text>,
-        limit: usize,
-    },
-    /// Answers with the run.
-    #[cfg(feature = "workflows")]
-    JobShow {
-        id: u64,
-    },
-    /// Answers with [`JobLog`]. While the run goes on, it waits up to a second for lines past the number `after`.
-    #[cfg(feature = "workflows")]
-    JobLogs {
-        id: u64,
-        after: u64,
-    },
-    /// Asks each node for its status. Answers with [`crate::cluster::ClusterStatus`].
-    #[cfg(feature = "cluster")]
-    ClusterStatus,
-    /// Has a node close its sources and move its records to the others. It goes on after the answer.
-    #[cfg(feature = "cluster")]
-    ClusterOffload {
-        node: String,
-    },
-    #[cfg(feature = "cluster")]
-    ClusterResume {
-        node: String,
-    },
-    #[cfg(feature = "cluster")]
-    ClusterRemove {
-        node: String,
-    },
-    /// Answers with the latest of [`Change`], newest first.
-    Audit {
-        limit: usize,
-    },
-}
-
-impl Command {
-    pub fn read(json: &[u8]) -> Result<Self> {
-        serde_json::from_slice(json).map_err(|error| WrongCall(format!("this is no command: {error}")).into())
-    }
-
-    fn changes_something(&self) -> bool {
-        match self {
-            Self::Status | Self::QueueRead { .. } | Self::QueueContent { .. } | Self::Audit { .. } => false,
-            Self::FlowGet | Self::FlowGraph | Self::FlowCheck { .. } | Self::Tap { .. } => false,
-            #[cfg(feature = "provenance")]
-            Self::ProvenanceSearch { .. } | Self::ProvenanceLineage { .. } | Self::ProvenanceShow { .. } => false,
-            #[cfg(feature = "provenance")]
-            Self::ProvenanceReplay { dry_run, .. } => !dry_run,
-            #[cfg(feature = "workflows")]
-            Self::JobList { .. } | Self::JobShow { .. } | Self::JobLogs { .. } => false,
-            #[cfg(feature = "workflows")]
-            Self::JobSubmit { dry_run, .. } => !dry_run,
-            #[cfg(feature = "cluster")]
-            Self::ClusterStatus => false,
-            _ => true,
-        }
-    }
-
-    /// For the log. A flow's text and a run's parameters are left out, as they may hold a password.
-    pub fn summary(&self) -> String {
-        let mut summary = serde_json::to_value(self).unwrap_or_default();
-        summary.as_object_mut().into_iter().for_each(|keys| keys.retain(|key, _| key != "text" && key != "params"));
-        summary.to_string()
-    }
-}
-
-/// The caller's mistake, as opposed to a failure of the agent.
-#[derive(Debug)]
-pub struct WrongCall(pub String);
-
-impl std::fmt::Display for WrongCall {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for WrongCall {}
-
-/// A wrong call about a record, a queue or the like that is not there.
-#[derive(Debug)]
-pub struct NotFound(pub String);
-
-impl std::fmt::Display for NotFound {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for NotFound {}
-
-pub fn is_wrong_call(error: &anyhow::Error) -> bool {
-    error.is::<WrongCall>() || error.is::<NotFound>() || error.is::<Findings>()
-}
-
-/// A command's outcome as it travels.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Answer {
-    Ok(Box<RawValue>),
-    WrongCall(String),
-    Failed(String),
-}
-
-impl From<Result<Box<RawValue>>> for Answer {
-    fn from(outcome: Result<Box<RawValue>>) -> Self {
-        match outcome {
-            Ok(answer) => Self::Ok(answer),
-            Err(error) if is_wrong_call(&error) => Self::WrongCall(format!("{error:#}")),
-            Err(error) => Self::Failed(format!("{error:#}")),
-        }
-    }
-}
-
-impl Answer {
-    /// An error is fit for a terminal, whatever the agent put in it.
-    pub fn read(json: &[u8]) -> Result<Box<RawValue>> {
-        match serde_json::from_slice(json)? {
-            Self::Ok(answer) => Ok(answer),
-            Self::WrongCall(message) => Err(WrongCall(printable(&message)).into()),
-            Self::Failed(message) => Err(anyhow!(printable(&message))),
-        }
-    }
-}
+/// A start that hangs must not keep `status` from saying why.
+const START_PATIENCE: Duration = Duration::from_secs(15);
 
 pub struct Commands {
     pub audit: Audit,
@@ -319,6 +90,10 @@ impl Commands {
 
     /// `who` goes into the audit log.
     pub async fn execute(&self, who: &str, command: Command) -> Result<Box<RawValue>> {
+        // A starting agent has the turn, and would answer as if it had no flow.
+        if self.flows.as_ref().is_some_and(|flows| !flows.has_begun.get()) {
+            drop(tokio::time::timeout(START_PATIENCE, self.turn()).await);
+        }
         #[cfg(feature = "cluster")]
         if let Some(cluster) = self.flows.as_ref().and_then(|flows| flows.cluster.as_ref()) {
             return Box::pin(cluster.execute(self, who, command)).await;

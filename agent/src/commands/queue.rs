@@ -170,24 +170,25 @@ impl Commands {
     }
 
     pub(super) async fn retry(&self, selection: &Selection, to: Option<&str>) -> Result<Moved> {
-        let status = self.status().await?;
+        let (status, (queue, _)) = (self.status().await?, self.find(&selection.queue).await?);
         let names = status.flow.processors.iter().map(|processor| processor.name.as_str());
-        // A stopped agent may be started with another flow.
-        let exists = |name: &str| !name.is_empty() && (!status.running || names.clone().any(|known| known == name));
+        // A stopped agent may be started with another flow, and so may a workflow's step.
+        let is_running = status.running && queue.flow == MAIN_FLOW;
+        let exists = |name: &str| !name.is_empty() && (!is_running || names.clone().any(|known| known == name));
         match to {
             Some(to) if !exists(to) => {
                 bail!(WrongCall(format!("there is no processor `{to}`; {}", suggest(to, names))))
             }
-            Some(to) if to == selection.queue => {
+            Some(to) if to == queue.name => {
                 bail!(WrongCall(format!("those records are already waiting for `{to}`")))
             }
-            None if selection.queue != DEAD_LETTERS => {
+            None if !queue.is_dead_letters() => {
                 bail!(WrongCall("say which processor gets them, with --to".into()))
             }
             _ => {}
         }
         let fate = |record: &Record| match to.unwrap_or(attribute(record, FAILED_IN)) {
-            _ if record.attributes.get(PARTIAL).is_some_and(Value::is_true) && selection.queue == DEAD_LETTERS => {
+            _ if record.attributes.get(PARTIAL).is_some_and(Value::is_true) && queue.is_dead_letters() => {
                 Fate::Stays("they hold only a part of what arrived".into())
             }
             processor if exists(processor) => Fate::FedTo(processor.into()),

@@ -29,6 +29,9 @@ pub struct Status {
     pub flow: FlowStatus,
     pub queues: Vec<QueueStatus>,
     pub storage: Report,
+    #[cfg(feature = "workflows")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub workflows: Vec<crate::workflows::WorkflowStatus>,
     /// What the running agent has written to any disk, output files included. Some kernels do not count it.
     pub written: Option<Written>,
     #[serde(default)]
@@ -151,6 +154,8 @@ impl Commands {
             flow,
             queues,
             storage,
+            #[cfg(feature = "workflows")]
+            workflows: self.runs.status().await?,
             non_finite_as_null: json::non_finite_written(),
             #[cfg(feature = "cluster")]
             cluster: self.flows.as_ref().and_then(|it| Some(it.cluster.as_ref()?.overview(&it.running().plan))),

@@ -13,7 +13,7 @@ use weirgate_core::Text;
 use weirgate_core::settings::suggest;
 use weirgate_engine::Tap;
 
-use super::{Commands, QueuedRecord, WrongCall};
+use super::{Busy, Commands, QueuedRecord, WrongCall};
 
 const MAX_TAPS: usize = 16;
 /// How long one call waits for a record.
@@ -69,7 +69,8 @@ impl Commands {
         }
         let tap = self.flows()?.engine.tap(step.name.clone(), port.map(Text::from)).await?;
         let (id, taps) = (fastrand::u32(..), self.taps.clone());
-        ensure!(taps.borrow().len() < MAX_TAPS, "{MAX_TAPS} taps are open already; each ends 10 s after its last use");
+        let busy = || Busy(format!("{MAX_TAPS} taps are open already; each ends 10 s after its last use"));
+        ensure!(taps.borrow().len() < MAX_TAPS, busy());
         taps.borrow_mut().insert(id, (tap.clone(), Instant::now()));
         actix::spawn(async move {
             let end = || taps.borrow().get(&id).map(|(_, asked)| *asked + LEASE).filter(|end| *end > Instant::now());

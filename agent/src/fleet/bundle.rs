@@ -1,6 +1,6 @@
 //! A flow and the files that travel with it. The same bytes are sent, and kept on the device.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -35,18 +35,19 @@ impl Bundle {
             findings.push(mistake);
             findings
         })?;
-        let (path, mut named) = (&file.path, Vec::new());
+        let (path, mut named) = (&file.path, BTreeSet::new());
         let is_flow = flow.get("processors").or(flow.get("workflows")).is_some();
         ensure!(is_flow, "{} is no flow: it has no `processors`", path.display());
         if let Some(key) = first_written_secret(file) {
             bail!("`{key}` is written out in the flow; write \"${{NAME}}\", and set NAME on each device");
         }
-        visit_carried_paths(&mut flow, &mut |written| named.push(written.clone()));
-        let mut files = BTreeMap::new();
+        visit_carried_paths(&mut flow, &mut |written| _ = named.insert(written.clone()));
+        let (mut files, mut total) = (BTreeMap::new(), 0u64);
         for written in named.into_iter().filter(|written| is_below(written)) {
             let beside = path.with_file_name(&written);
             let Some(size) = beside.metadata().ok().filter(|it| it.is_file()).map(|it| it.len()) else { continue };
-            check_size(size).with_context(|| format!("cannot send {written}"))?;
+            total = total.saturating_add(size);
+            check_size(total).with_context(|| format!("cannot send {written}"))?;
             let content = std::fs::read(&beside).with_context(|| format!("cannot read {}", beside.display()))?;
             let is_key = String::from_utf8_lossy(&content).contains("PRIVATE KEY-----");
             ensure!(!is_key, "{written} holds a private key, which belongs on the device and not in a push");

@@ -41,6 +41,16 @@ const OF_QUEUE: [Metric<QueueReport>; 5] = [
     ("records_dropped_total", "Records dropped to make room.", |it| it.dropped as f64),
 ];
 
+#[cfg(feature = "workflows")]
+const OF_WORKFLOW: [Metric<crate::workflows::WorkflowStatus>; 4] = [
+    ("runs_unfinished", "Runs that are held, queued, running or suspended.", |it| it.unfinished as f64),
+    ("runs_failed_total", "Runs that have failed.", |it| it.failures as f64),
+    ("failing", "1 from a run that fails until a later one succeeds.", |it| it.failed.is_some().into()),
+    ("last_success_timestamp_seconds", "When a run last succeeded, or 0.", |it| {
+        it.succeeded_at.map_or(0.0, |time| time.as_second() as f64)
+    }),
+];
+
 struct Page(String);
 
 impl Page {
@@ -82,6 +92,11 @@ pub fn render(status: &Status) -> String {
     let age = |queue: &QueueReport| queue.oldest.map_or(0.0, |time| status.time.duration_since(time).as_secs_f64());
     let ages = queues().map(|(labels, queue)| (labels, age(queue).max(0.0)));
     page.add("weirgate_queue_oldest_age_seconds", "How long ago its oldest record was received.", ages);
+    #[cfg(feature = "workflows")]
+    for (name, help, value) in OF_WORKFLOW {
+        let samples = status.workflows.iter().map(|it| (labels(&[("workflow", &it.name)]), value(it)));
+        page.add(&format!("weirgate_workflow_{name}"), help, samples);
+    }
     page.add("process_resident_memory_bytes", "Resident memory.", resident_bytes().map(|it| (String::new(), it)));
     let cpu = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
     let cpu = (String::new(), cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9);

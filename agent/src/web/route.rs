@@ -14,7 +14,7 @@ use weirgate_core::settings::{SourceFile, suggest};
 
 use super::settings::Role;
 use super::tokens::User;
-use crate::commands::WrongCall;
+use crate::commands::{WrongCall, limit_values};
 
 pub const JSON: &str = "application/json";
 pub const YAML: &str = "application/yaml";
@@ -117,6 +117,7 @@ impl<F: Fields> Arguments for F {
             return Err(wrong(format!("`{key}` is in the query string; this takes its arguments as a JSON body")));
         }
         let body = if request.body.trim_ascii().is_empty() { b"{}" } else { &request.body[..] };
+        limit_values(body)?;
         let fields: Map<_, _> =
             serde_json::from_slice(body).map_err(|it| wrong(format!("the body is no JSON object: {it}")))?;
         let known = fields_of::<F>();

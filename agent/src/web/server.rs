@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use actix_web::dev::ServerHandle;
-use actix_web::http::{Method, StatusCode, header};
+use actix_web::http::{Method, StatusCode, Version, header};
 use actix_web::middleware::DefaultHeaders;
 use actix_web::web::{self, Bytes, Data, Payload, Query};
 use actix_web::{App, HttpRequest, HttpResponse, HttpServer};
@@ -24,12 +24,13 @@ use super::assets::ASSETS;
 use super::openapi::{self, Failure};
 use super::route::{JSON, Request, Route, Signature};
 use super::tokens::{Tokens, User};
-use crate::commands::{NotFound, WrongCall};
+use crate::commands::{Busy, NotFound, WrongCall};
 use crate::footprint;
 
 const MAX_CONNECTIONS: usize = 128;
 const MAX_REQUESTS: usize = 32;
 const MAX_BODY_BYTES: usize = 1 << 20;
+const MAX_BYTES_UNDER_WAY: usize = 8 << 20;
 const BODY_PATIENCE: Duration = Duration::from_secs(30);
 /// `/healthz` fails when the site has not said that it is well for this long.
 const PULSE_PATIENCE: Duration = Duration::from_secs(10);
@@ -60,7 +61,7 @@ pub struct Entrance<'a> {
 }
 
 /// A request for the route at this index, on its way to the site's thread.
-struct Errand(usize, Request, oneshot::Sender<Result<String>>, OwnedSemaphorePermit);
+struct Errand(usize, Request, oneshot::Sender<Result<String>>, [OwnedSemaphorePermit; 2]);
 
 struct Shared {
     title: &'static str,
@@ -69,6 +70,8 @@ struct Shared {
     pulse: Pulse,
     errands: mpsc::UnboundedSender<Errand>,
     places: Arc<Semaphore>,
+    /// A permit for each byte of the bodies.
+    room: Arc<Semaphore>,
 }
 
 /// It stops when it is dropped.
@@ -92,9 +95,9 @@ impl Server {
         let listener = TcpListener::bind(listen.0).with_context(|| listen.failure("HTTP"))?;
         let url = format!("http{}://{}/", if tls.is_some() { "s" } else { "" }, listener.local_addr()?);
         let (errands, mut inbox) = mpsc::unbounded_channel();
-        let (signatures, places) =
-            (routes.iter().map(|it| it.signature.clone()).collect(), Semaphore::new(MAX_REQUESTS));
-        let shared = Data::new(Shared { title, routes: signatures, tokens, pulse, errands, places: places.into() });
+        let signatures = routes.iter().map(|it| it.signature.clone()).collect();
+        let [places, room] = [MAX_REQUESTS, MAX_BYTES_UNDER_WAY].map(|permits| Arc::new(Semaphore::new(permits)));
+        let shared = Data::new(Shared { title, routes: signatures, tokens, pulse, errands, places, room });
         let server = HttpServer::new(move || {
             let headers = DefaultHeaders::new()
                 .add((header::CONTENT_SECURITY_POLICY, CONTENT_POLICY))
@@ -198,6 +201,9 @@ type Refusal = (StatusCode, String);
 async fn run(shared: &Shared, index: usize, user: User, http: &HttpRequest, body: Payload) -> Result<String, Refusal> {
     let busy = |_| (StatusCode::TOO_MANY_REQUESTS, format!("{MAX_REQUESTS} requests are under way already"));
     let place = shared.places.clone().try_acquire_owned().map_err(busy)?;
+    let (size, full) = (body_size(http), "the requests under way are at their limit of 8 MiB");
+    let room = shared.room.clone().try_acquire_many_owned(size as u32);
+    let room = room.map_err(|_| (StatusCode::TOO_MANY_REQUESTS, full.into()))?;
     let query = Query::from_query(http.query_string()).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?;
     let address = http.peer_addr().as_ref().map(SocketAddr::ip).map(|ip| format!(" from {}", ip.to_canonical()));
     let request = Request {
@@ -207,10 +213,10 @@ async fn run(shared: &Shared, index: usize, user: User, http: &HttpRequest, body
         query: query.0,
         #[cfg(feature = "workflows")]
         is_yaml: actix_web::HttpMessage::content_type(http).ends_with("yaml"),
-        body: read_body(body).await?,
+        body: if size == 0 { Bytes::new() } else { read_body(body).await? },
     };
     let (reply, answer) = oneshot::channel();
-    _ = shared.errands.send(Errand(index, request, reply, place));
+    _ = shared.errands.send(Errand(index, request, reply, [place, room]));
     match answer.await {
         Ok(Ok(answer)) => Ok(answer),
         Ok(Err(error)) if error.is::<NotFound>() => Err((StatusCode::NOT_FOUND, format!("{error:#}"))),
@@ -218,9 +224,21 @@ async fn run(shared: &Shared, index: usize, user: User, http: &HttpRequest, body
         Ok(Err(error)) if error.is::<crate::workflows::NotOwner>() => {
             Err((StatusCode::FORBIDDEN, format!("{error:#}")))
         }
+        Ok(Err(error)) if error.is::<Busy>() => Err((StatusCode::TOO_MANY_REQUESTS, format!("{error:#}"))),
         Ok(Err(error)) if error.is::<WrongCall>() => Err((StatusCode::BAD_REQUEST, format!("{error:#}"))),
         Ok(Err(error)) => Err((StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))),
         Err(_) => Err((StatusCode::SERVICE_UNAVAILABLE, "the agent stopped before it answered".into())),
+    }
+}
+
+/// The most that will be read of it.
+fn body_size(http: &HttpRequest) -> usize {
+    let length = || http.headers().get(header::CONTENT_LENGTH)?.to_str().ok()?.parse::<usize>().ok();
+    match *http.method() {
+        Method::GET | Method::HEAD => 0,
+        _ if http.headers().contains_key(header::TRANSFER_ENCODING) => MAX_BODY_BYTES,
+        _ if http.version() < Version::HTTP_2 && !http.headers().contains_key(header::CONTENT_LENGTH) => 0,
+        _ => length().unwrap_or(MAX_BODY_BYTES).min(MAX_BODY_BYTES),
     }
 }
 

@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ring::digest::{SHA256, digest};
-use ring::rand::{SystemRandom, generate};
 use schemars::JsonSchema;
 use serde::Serialize;
 use weirgate_core::Secret;
 
 use super::settings::{Role, WebSettings};
+use crate::fleet::keys::{hex, random};
 
 pub const ADMIN: &str = "admin";
 pub const HOW_TO_MAKE: &str = "`openssl rand -hex 24` makes a good token";
@@ -50,8 +50,7 @@ pub fn check(token: &str) -> Result<(), &'static str> {
 }
 
 pub fn new_token() -> Result<String> {
-    let bytes: [u8; 24] = generate(&SystemRandom::new()).ok().context("the system gives no random numbers")?.expose();
-    Ok(crate::fleet::keys::hex(&bytes))
+    Ok(hex(&random::<24>()?))
 }
 
 pub struct Tokens(Vec<Token>);

@@ -24,10 +24,10 @@ pub use self::preview::Preview;
 pub use self::run::{Run, RunState, StepRun, Summary};
 #[cfg(feature = "web")]
 pub use self::runner::NotOwner;
-pub use self::runner::{Line, Request, Runner};
+pub use self::runner::{Line, Request, Runner, WorkflowStatus};
 pub use self::steps::{KINDS, StepOptions, guard_process_group};
 pub use self::triggers::{register, serve_triggers};
-pub use self::values::Data;
+pub use self::values::{Data, MAX_DATA};
 use crate::commands::Commands;
 use crate::config::Config;
 

@@ -24,7 +24,7 @@ impl Data {
     pub fn settled(values: Map) -> Result<Self, String> {
         let text = json::to_vec(&map_texts(&values.into(), &|_, text| without_named_secrets(text).into()));
         if text.len() as u64 > MAX_DATA.0 {
-            return Err(format!("they take {}, over the limit of {MAX_DATA}", ByteSize(text.len() as u64)));
+            return Err(format!("they take {} bytes, over the limit of {MAX_DATA}", text.len()));
         }
         Self::parse(&text)
     }

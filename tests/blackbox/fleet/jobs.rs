@@ -34,3 +34,16 @@ fn a_pushed_workflow_runs_within_allow_and_keeps_its_files_through_the_next_push
     let refused = fleet.cli(&["on", "gw", "job", "submit", "once.yaml"]);
     assert!(refused.code == Some(2) && refused.stderr.contains("allow.programs"), "{refused:?}");
 }
+
+#[test]
+fn a_failed_run_shows_in_the_list_of_devices_while_the_flow_has_its_workflow() {
+    let fleet = Fleet::new();
+    let _device = fleet.started_with("gw", "allow: { programs: [/bin/false] }");
+    let flow = workflow("", &["a: { type: program, program: /bin/false }"]);
+    fleet.push(&flow, &[]);
+    fleet.json_ending(1, &["on", "gw", "job", "start", "main", "--wait"]);
+    let health = fleet.listed("gw")["health"].clone();
+    assert!(health["ok"] == false && health["problems"].to_string().contains("main: run 1 failed"), "{health}");
+    fleet.push(&flow.replace("main:", "other:"), &[]);
+    assert_eq!(fleet.listed("gw")["health"]["ok"], true);
+}

@@ -21,6 +21,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
+pub use self::back_end::BackEnd;
 use crate::reload::{feed, tagged, through};
 use crate::support::{Agent, Mosquitto, Ran, wait_for, wait_until};
 
@@ -29,16 +30,16 @@ const TRIAL: &str = "3s";
 /// No test waits for this one's end.
 const ENDLESS: &str = "1h";
 
-struct Fleet {
-    broker: Mosquitto,
+pub struct Fleet {
+    pub broker: Mosquitto,
     /// The operator's folder, with `ops.key` and `ops.pub`. No agent runs in it.
-    desk: Agent,
+    pub desk: Agent,
     /// Where the operator and the devices connect.
-    url: String,
+    pub url: String,
 }
 
 impl Fleet {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self::on(Mosquitto::start())
     }
 
@@ -49,7 +50,7 @@ impl Fleet {
     }
 
     /// A device that is not started, whose own flow tags lines with `own`.
-    fn device_with(&self, id: &str, settings: &str) -> Agent {
+    pub fn device_with(&self, id: &str, settings: &str) -> Agent {
         let device = Agent::new(&tagged("own"));
         device.write("in.txt", "");
         device.write("ops.pub", self.desk.read("ops.pub"));
@@ -88,7 +89,7 @@ impl Fleet {
         command
     }
 
-    fn cli(&self, arguments: &[&str]) -> Ran {
+    pub fn cli(&self, arguments: &[&str]) -> Ran {
         Ran::of(&mut self.command(arguments))
     }
 
@@ -100,7 +101,7 @@ impl Fleet {
     }
 
     #[track_caller]
-    fn json(&self, arguments: &[&str]) -> Value {
+    pub fn json(&self, arguments: &[&str]) -> Value {
         self.json_ending(0, arguments)
     }
 
@@ -145,7 +146,7 @@ fn wait_for_version(device: &Agent, version: u64, is_on_trial: bool) {
 
 /// Gives the reason.
 #[track_caller]
-fn wait_for_rejection(device: &Agent, version: u64) -> String {
+pub fn wait_for_rejection(device: &Agent, version: u64) -> String {
     wait_for("it is rejected", || {
         let rejected = standing(device)["rejected"].as_array()?.clone();
         Some(rejected.iter().find(|it| it["version"] == version)?["reason"].as_str()?.into())

@@ -1,5 +1,6 @@
 //! The limits of docs/limits.md: each just past it, and far past it, in an agent that has 64 MB.
 
+mod commands;
 mod content;
 mod files;
 mod network;

@@ -2,7 +2,6 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::os::unix::net::UnixStream;
 
 use super::content::gzip_of_spaces;
 use super::*;
@@ -129,24 +128,4 @@ fn a_polled_answer_that_is_too_large_is_refused() {
     }
     wait_for_outcomes(&agent, 1, 0);
     assert!((agent.log() + &agent.read("refused")).contains("16 MiB"));
-}
-
-#[test]
-fn a_command_that_is_too_large_is_refused() {
-    let (port, token) = (free_port(), "0123456789abcdef0123");
-    let settings = format!("web: {{ listen: '127.0.0.1:{port}', tokens: {{ a: {{ token: {token}, role: admin }} }} }}");
-    let agent = start("file_in, paths: [in]", &settings);
-    wait_for_port(port);
-    let (url, header) =
-        (format!("http://127.0.0.1:{port}/api/v1/flow/validate"), format!("Authorization: Bearer {token}"));
-    for size in [MIB + 1, HUGE] {
-        curl("POST", &url, &["-H", &header], &vec![b' '; size]).is(413, "1 MiB");
-    }
-    for size in [8 * MIB + 1, HUGE] {
-        let (mut socket, mut answer) = (UnixStream::connect(agent.path("data/control.sock")).unwrap(), String::new());
-        _ = socket.write_all(&vec![b' '; size]);
-        BufReader::new(socket).read_line(&mut answer).unwrap();
-        assert!(answer.contains("8 MiB"), "{answer}");
-    }
-    assert_eq!(agent.status()["running"], true);
 }

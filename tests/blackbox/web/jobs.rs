@@ -87,3 +87,23 @@ fn the_console_draws_a_run_with_each_steps_state_and_time() {
     browser.sees("tr", "Run 1mainsucceededtoken ana");
     browser.inspect("jobs");
 }
+
+#[test]
+fn a_failed_run_shows_in_the_status_and_the_metrics_until_one_succeeds() {
+    let site = Site::start(&workflow("", &[&shell("a", "cat mended", "")]), "");
+    let metric = |name: &str| {
+        let (page, start) =
+            (site.call(READER, "GET /metrics", "").body, format!("weirgate_workflow_{name}{{workflow=\"main\"}} "));
+        page.lines().find_map(|line| line.strip_prefix(&start)?.parse::<u64>().ok()).unwrap()
+    };
+    let metrics = || ["failing", "runs_failed_total", "runs_unfinished"].map(metric);
+    assert_eq!(site.agent.cli(&["job", "start", "main", "--wait"]).code, Some(1));
+    assert!(site.agent.cli(&["status"]).stdout.contains("workflow main: run 1 failed"));
+    assert_eq!((metrics(), metric("last_success_timestamp_seconds")), ([1, 1, 0], 0));
+
+    site.agent.write("mended", "");
+    site.agent.json(&["job", "start", "main", "--wait"]);
+    site.agent.json(&["job", "submit", "flow.yaml", "--hold"]);
+    assert!(!site.agent.cli(&["status"]).stdout.contains("workflow main"));
+    assert!(metrics() == [0, 1, 1] && metric("last_success_timestamp_seconds") > 0);
+}

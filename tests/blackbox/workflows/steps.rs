@@ -159,3 +159,22 @@ fn secrets_stay_out_of_stored_runs_and_of_all_that_is_shown() {
     );
     assert!(!agent.read("data/queues.db").contains("hunter2"));
 }
+
+#[test]
+fn the_dead_letters_of_a_step_are_shown_and_can_be_retried_in_its_next_run() {
+    let flow = |format: &str| {
+        let rows = "rows: { type: file_in, paths: [in.txt], follow: false }";
+        let rest = "keep: { type: file_out, from: read, path: out.txt }";
+        let read = format!("read: {{ type: set, from: rows, content: '{format}' }}");
+        workflow("", &[&format!("copy: {{ type: flow, processors: {{ {rows}, {read}, {rest} }} }}")])
+    };
+    let agent = started(&flow("{{ attr.missing }}"));
+    agent.write("in.txt", "one\n");
+    agent.json(&["job", "start", "main", "--wait"]);
+    assert!(agent.cli(&["status"]).stdout.contains("`weirgate queue peek main.copy/dead_letters`"));
+    assert_eq!(agent.json(&["queue", "retry", "main.copy/dead_letters"])["records"], 1);
+    agent.write("flow.yaml", flow("mended"));
+    agent.json(&["reload"]);
+    agent.json(&["job", "start", "main", "--wait"]);
+    assert_eq!(agent.lines("out.txt"), ["mended"]);
+}

@@ -57,8 +57,9 @@ struct Member {
     /// That of the push that was confirmed last.
     last_judge: RefCell<Option<Rc<Judge>>>,
     sessions: RefCell<Sessions>,
-    /// How many commands are under way.
+    /// How many commands are under way, and how many refusals of further ones.
     serving: Cell<usize>,
+    refusing: Cell<usize>,
     fetching: Mutex<()>,
     /// It has subscribed anew, and is yet to say so.
     has_joined: Cell<bool>,
@@ -97,6 +98,7 @@ impl Attendance {
             last_judge: RefCell::default(),
             sessions: RefCell::default(),
             serving: Cell::new(0),
+            refusing: Cell::new(0),
             fetching: Mutex::new(()),
             has_joined: Cell::new(false),
             is_called: Cell::new(false),

@@ -56,6 +56,15 @@ impl Member {
         };
         let shown = |text: &String| abridged(&self.flows.config.redactor.apply(text));
         let mut health = health(&status);
+        #[cfg(feature = "workflows")]
+        for run in status.workflows.iter().filter_map(|workflow| workflow.failed.as_ref()) {
+            // Nothing would clear the failure of a workflow that the flow no longer has.
+            if crate::workflows::names_in(&self.flows.running().file).iter().any(|(name, _)| run.workflow == name) {
+                let error = run.error.as_deref().unwrap_or_default();
+                health.problems.push(format!("workflow {}: run {} failed: {error}", run.workflow, run.id));
+                health.ok = false;
+            }
+        }
         health.problems = health.problems.iter().take(PROBLEMS_SHOWN).map(shown).collect();
         Ok(Report {
             agent: status.version,

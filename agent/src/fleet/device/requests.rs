@@ -3,11 +3,12 @@
 //! A command must name a session: a random word that the device gives out in its answers, and keeps only in memory
 //! along with the ids of the commands that it has taken. What the device forgets, it also stops accepting.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::{Member, load};
@@ -22,6 +23,8 @@ const SESSION_TIME: Duration = Duration::from_secs(300);
 const SESSION_COMMANDS: usize = 1000;
 const MAX_ID_BYTES: usize = 64;
 const MAX_AT_ONCE: usize = 16;
+/// So many more are refused at once, and any beyond those get no answer.
+const MAX_REFUSALS: usize = 64;
 /// JSON inside a JSON string can be twice as long.
 const PART_BYTES: usize = MAX_PAYLOAD / 2 - 512;
 const SENDING_PATIENCE: Duration = Duration::from_secs(60);
@@ -66,14 +69,17 @@ impl Sessions {
 
 impl Member {
     pub(super) fn take_request(self: &Rc<Self>, payload: &[u8]) -> Result<()> {
-        ensure!(self.serving.get() < MAX_AT_ONCE, "{MAX_AT_ONCE} are under way already");
+        let busy = || anyhow!("{MAX_AT_ONCE} commands are under way already; try again later");
+        ensure!(self.serving.get() + self.refusing.get() < MAX_AT_ONCE + MAX_REFUSALS, busy());
         let signed = Signed::<Request>::read(payload, &self.membership.topics)?;
         let (id, member) = (signed.body.id.clone(), self.clone());
         ensure!(id.len() <= MAX_ID_BYTES, "its id is over {MAX_ID_BYTES} bytes");
         let who = format!("fleet key {}", signed.signer());
         let admitted = self.admit(signed).inspect_err(|error| tracing::warn!("refused a command: {error:#}"));
         let Some(ask) = admitted.transpose() else { bail!("it was carried out before") };
-        self.serving.update(|count| count + 1);
+        let has_room = self.serving.get() < MAX_AT_ONCE;
+        let ask = if has_room { ask } else { Err(busy()) };
+        self.under_way(has_room).update(|count| count + 1);
         actix::spawn(async move {
             // As a task of its own, so that even a panic gets its answer.
             let server = member.clone();
@@ -82,9 +88,13 @@ impl Member {
             if let Ok(Err(error)) = tokio::time::timeout(SENDING_PATIENCE, member.answer(id, outcome)).await {
                 tracing::warn!("cannot answer a command: {error:#}");
             }
-            member.serving.update(|count| count - 1);
+            member.under_way(has_room).update(|count| count - 1);
         });
         Ok(())
+    }
+
+    fn under_way(&self, is_served: bool) -> &Cell<usize> {
+        if is_served { &self.serving } else { &self.refusing }
     }
 
     /// `None` for a repeat, whose first answer must stay the only one.

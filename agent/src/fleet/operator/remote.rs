@@ -6,9 +6,10 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::time::{Instant, timeout_at};
+use weirgate_core::ByteSize;
 
 use super::Publisher;
-use crate::commands::{Answer, Command};
+use crate::commands::{Answer, Command, WrongCall};
 use crate::fleet::keys::nonce;
 use crate::fleet::post::{Heard, Listener};
 use crate::fleet::protocol::{AnswerPart, Ask, BundleId, MAX_ANSWER, MAX_PAYLOAD, Request};
@@ -86,7 +87,8 @@ impl Remote {
                 .publisher
                 .sign(Request { device: device.clone(), session, id: id.clone(), ask: ask.clone() })?
                 .line();
-            ensure!(line.len() <= MAX_PAYLOAD, "the command is over the limit of {MAX_PAYLOAD} bytes");
+            let too_large = || WrongCall(format!("the command is over the limit of {}", ByteSize(MAX_PAYLOAD as u64)));
+            ensure!(line.len() <= MAX_PAYLOAD, too_large());
             sent.push(operator.post.publish(operator.topics.device(device, "command"), line.into(), false));
             awaited.insert(device.clone(), Awaited { request: id, parts: BTreeMap::new(), bytes: 0 });
         }

@@ -109,11 +109,11 @@ impl Runner {
         for mut entry in entries {
             // Half a run cannot go on, and must hold up no other.
             if let Err(error) = self.open(&entry).await {
-                tracing::error!("run {} of {} has failed: {error:#}", entry.summary.id, entry.summary.workflow);
                 (entry.summary.state, entry.summary.error) = (RunState::Failed, Some(format!("{error:#}")));
                 let mut changes = Changes::default();
                 changes.entry(&entry);
                 self.store.commit(changes.0).await?;
+                self.announce(&entry.summary);
                 self.index().await?.borrow_mut().entries.insert(entry.summary.id, entry);
             }
         }
@@ -262,12 +262,8 @@ impl Runner {
             _ = failpoint::reach("workflow.after_commit");
         }
         entries.into_iter().for_each(|entries| index.borrow_mut().entries = entries);
-        match &run.summary {
-            _ if !is_news || self.flows.is_none() => {}
-            Summary { id, workflow, state, error: Some(error), .. } => {
-                tracing::warn!("run {id} of {workflow}: {state}: {error}")
-            }
-            Summary { id, workflow, state, .. } => tracing::info!("run {id} of {workflow}: {state}"),
+        if is_news && self.flows.is_some() {
+            self.announce(&run.summary);
         }
         open.run.replace(run);
         Ok(())

@@ -19,12 +19,12 @@ pub fn surplus(entries: &BTreeMap<u64, Entry>, spared: u64, share: u64) -> Vec<&
     let stays = |entry: &&Entry| entry.root == spared || !entry.summary.state.has_ended();
     let staying: BTreeSet<_> = entries.values().filter(stays).map(|entry| entry.root).collect();
     let (mut doomed, mut newer) = (BTreeSet::new(), HashMap::new());
-    let ended = entries.values().rev().filter(|entry| entry.summary.parent.is_none() && !staying.contains(&entry.root));
+    let ended = entries.values().rev().filter(|it| it.summary.parent.is_none() && it.summary.state.has_ended());
     for entry in ended.clone() {
         let count = newer.entry(&entry.summary.workflow).and_modify(|count| *count += 1).or_insert(1);
-        doomed.extend((*count >= KEPT_A_WORKFLOW).then_some(entry.root));
+        doomed.extend((*count > KEPT_A_WORKFLOW && !staying.contains(&entry.root)).then_some(entry.root));
     }
-    for oldest in ended.rev() {
+    for oldest in ended.rev().filter(|entry| !staying.contains(&entry.root)) {
         let kept = entries.values().filter(|entry| !doomed.contains(&entry.root));
         if kept.clone().count() <= KEPT_IN_ALL && bytes_of(kept) <= share {
             break;
@@ -57,6 +57,7 @@ mod tests {
         let entries = (1..=100).map(entry).collect();
         let deleted = |share| surplus(&entries, 100, share).iter().map(|it| it.summary.id).collect::<Vec<_>>();
         assert_eq!(deleted(u64::MAX), Vec::from_iter(3..=70));
+        assert_eq!(surplus(&entries, 1, u64::MAX).len(), deleted(u64::MAX).len());
         assert_eq!(deleted(30), Vec::from_iter([1].into_iter().chain(3..=98)));
     }
 }

@@ -9,6 +9,7 @@ mod attempt;
 mod driving;
 mod history;
 mod log;
+mod status;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,7 +18,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::sync::{Mutex, Notify, OnceCell, watch};
-use weirgate_core::{Map, Text, Timestamp};
+use weirgate_core::{ByteSize, Map, Text, Timestamp};
 use weirgate_store::Store;
 
 use self::archive::{Entry, Index};
@@ -25,14 +26,17 @@ pub use self::archive::{decode, encode};
 pub use self::attempt::Attempt;
 use self::driving::Open;
 pub use self::log::Line;
+pub use self::status::WorkflowStatus;
 use super::definition::{Book, Definition};
 use super::run::{Parent, Run, RunState, StepState, Summary};
 use super::triggers;
 use super::values::hidden;
-use crate::commands::{NotFound, WrongCall};
+use crate::commands::{Busy, NotFound, WrongCall};
 use crate::flows::Flows;
 
 const MAX_UNFINISHED: usize = 100;
+/// Their files and values are in memory, several times over.
+const MAX_UNFINISHED_BYTES: u64 = 8 << 20;
 /// Stored runs take at most this part of the quota.
 const SHARE_OF_QUOTA: u64 = 16;
 /// A commit waits for a failing disk without limit, and a command must not.
@@ -115,13 +119,15 @@ pub struct Runner {
     news: Notify,
     occupancy: watch::Sender<Occupancy>,
     is_stopping: Cell<bool>,
+    /// By workflow, since the agent started.
+    failures: RefCell<BTreeMap<Text, u64>>,
 }
 
 impl Runner {
     pub fn new(store: Store, flows: Option<Rc<Flows>>) -> Rc<Self> {
-        let (index, open, last_book, turn, places, news, is_stopping) = Default::default();
+        let (index, open, last_book, turn, places, news, is_stopping, failures) = Default::default();
         let occupancy = watch::Sender::default();
-        Rc::new(Self { store, flows, index, open, last_book, turn, places, news, occupancy, is_stopping })
+        Rc::new(Self { store, flows, index, open, last_book, turn, places, news, occupancy, is_stopping, failures })
     }
 
     pub fn occupancy(&self) -> watch::Receiver<Occupancy> {
@@ -212,11 +218,10 @@ impl Runner {
             if let Some(summary) = repeated {
                 return Ok(summary);
             }
-            let is_full = request.parent.is_none() && runner.is_full();
-            ensure!(
-                !is_full,
-                "the unfinished runs are at their limit of {MAX_UNFINISHED}, or of their share of the storage"
-            );
+            if request.parent.is_none() && runner.is_full() {
+                let limits = format!("{MAX_UNFINISHED}, or of {}", ByteSize(runner.room_for_unfinished()));
+                bail!(Busy(format!("the unfinished runs are at their limit of {limits}; wait for one, or kill it")));
+            }
             runner.create(request).await
         })
         .await
@@ -256,11 +261,15 @@ impl Runner {
         self.store.quota().max / SHARE_OF_QUOTA
     }
 
+    fn room_for_unfinished(&self) -> u64 {
+        self.share().min(MAX_UNFINISHED_BYTES)
+    }
+
     fn is_full(&self) -> bool {
         let Some(index) = self.index.get().map(RefCell::borrow) else { return false };
         let unfinished = index.entries.values().filter(|entry| !entry.summary.state.has_ended());
         let asked_for = unfinished.clone().filter(|entry| entry.summary.parent.is_none());
-        asked_for.count() >= MAX_UNFINISHED || history::bytes_of(unfinished) > self.share()
+        asked_for.count() >= MAX_UNFINISHED || history::bytes_of(unfinished) > self.room_for_unfinished()
     }
 
     async fn until(&self, holds: impl Fn() -> bool) {

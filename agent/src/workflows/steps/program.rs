@@ -60,6 +60,10 @@ impl ProgramStep {
         self.program.0.is_file() && access(&*self.program.0, Access::EXEC_OK).is_ok()
     }
 
+    fn absence(&self) -> String {
+        format!("{} is no program on this machine; {NOT_THERE}", self.program.0.display())
+    }
+
     /// Whether this argument is the code that a shell or Python is given with `-c`.
     fn is_script(&self, at: usize) -> bool {
         let name = self.program.0.file_name().unwrap_or_default().to_string_lossy();
@@ -92,7 +96,7 @@ impl ProgramStep {
     pub fn preview(&self, scope: &Record) -> Result<String, String> {
         let mut line = self.program.0.display().to_string();
         if !self.is_installed() {
-            return Err(format!("{line} is no program on this machine; {NOT_THERE}"));
+            return Err(self.absence());
         }
         for (at, template) in self.args.iter().enumerate() {
             line += &format!(" {:?}", previewed(template.source(), || self.argument(at, scope))?);
@@ -113,6 +117,7 @@ impl ProgramStep {
     }
 
     pub async fn run(&self, attempt: &Attempt, outputs: &mut Map) -> Result<()> {
+        ensure!(self.is_installed(), self.absence());
         let (command, stdin) = self.command(attempt.folder(), &attempt.scope).map_err(|why| anyhow!(why))?;
         let (mut process, mut input, output) = Process::spawn(command, attempt.logger())
             .with_context(|| format!("cannot start {}", self.program.0.display()))?;

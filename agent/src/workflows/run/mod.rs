@@ -3,17 +3,18 @@
 //! A step is decided once all that it comes after have ended. It is blocked if one that it needs has failed, it runs
 //! if any of its links is taken, and otherwise it is skipped.
 
+mod orders;
+mod step;
 #[cfg(test)]
-#[path = "run_tests.rs"]
 mod tests;
-
-use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use weirgate_core::settings::suggest;
-use weirgate_core::{ByteSize, Map, Period, Record, RecordId, Text, Timestamp, Value};
+use weirgate_core::{ByteSize, Map, Record, RecordId, Text, Timestamp, Value};
 
+use self::step::Link;
+pub use self::step::{Rules, StepRun, StepState};
 use super::values::Data;
 
 /// As a port, it is taken when its step fails. Alone, it is taken when the rest of the run has failed.
@@ -27,7 +28,6 @@ pub const BRANCH: &str = "branch";
 pub const STEP_FIELDS: [&str; 3] = ["state", "error", "attempts"];
 pub const RUN_FIELDS: [&str; 5] = ["id", "workflow", "time", "error", "failed_step"];
 
-const LONGEST_BACKOFF: Duration = Duration::from_secs(3600);
 /// For the outputs of all the steps of a run.
 const MAX_OUTPUTS: ByteSize = ByteSize(1 << 20);
 const INTERRUPTED: &str = "the agent stopped while it ran";
@@ -50,29 +50,6 @@ pub enum RunState {
 impl RunState {
     pub fn has_ended(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed | Self::Killed)
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum StepState {
-    #[default]
-    Pending,
-    Running,
-    /// It waits for its next attempt.
-    Retrying,
-    Succeeded,
-    Failed,
-    /// Its way was not taken, or its `when` was false.
-    Skipped,
-    /// A step that it needs has failed, or the run ended before it.
-    Blocked,
-    Killed,
-}
-
-impl StepState {
-    fn has_ended(self) -> bool {
-        !matches!(self, Self::Pending | Self::Running | Self::Retrying)
     }
 }
 
@@ -124,44 +101,6 @@ pub struct Run {
     pub steps: Vec<StepRun>,
 }
 
-/// What a workflow's file says of a step's place in the graph.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Rules {
-    pub name: Text,
-    #[serde(rename = "type")]
-    pub kind: Text,
-    /// Each is `STEP`, `STEP.PORT` or `failure`.
-    pub after: Vec<Text>,
-    pub retries: u32,
-    pub retry_delay: Period,
-    pub may_fail: bool,
-    /// It goes on from where it was after a restart.
-    pub resumes: bool,
-    /// It comes, directly or not, after `failure`.
-    pub follows_failure: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct StepRun {
-    #[serde(flatten)]
-    pub rules: Rules,
-    pub state: StepState,
-    /// How often it has been started, reruns included.
-    pub attempts: u32,
-    pub failures: u32,
-    pub interruptions: u32,
-    /// Its `when` was false, so what comes after it still runs.
-    pub is_waived: bool,
-    #[schemars(with = "Option<String>")]
-    pub started: Option<Timestamp>,
-    #[schemars(with = "Option<String>")]
-    pub ended: Option<Timestamp>,
-    #[schemars(with = "Option<String>")]
-    pub retry_at: Option<Timestamp>,
-    pub error: Option<String>,
-    pub outputs: Data,
-}
-
 /// How an attempt ended. One that failed may have outputs too.
 #[derive(Debug, Default)]
 pub struct Ending {
@@ -184,64 +123,9 @@ pub trait Judge {
     fn outputs(&self, run: &Run) -> Result<Data, String>;
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Link {
-    Open,
-    Taken,
-    Untaken,
-    Broken,
-}
-
 /// The step and the port of `STEP` or `STEP.PORT`.
 pub fn split_link(link: &str) -> (&str, &str) {
     link.split_once('.').unwrap_or((link, SUCCESS))
-}
-
-impl StepRun {
-    pub fn new(rules: Rules) -> Self {
-        Self { rules, ..Self::default() }
-    }
-
-    /// A clock that was set back makes it no longer than it was meant to be.
-    pub fn time_until_retry(&self, now: Timestamp) -> Duration {
-        let left = self.retry_at.and_then(|at| Duration::try_from(at.duration_since(now)).ok());
-        left.unwrap_or_default().min(self.backoff())
-    }
-
-    fn backoff(&self) -> Duration {
-        let first = self.rules.retry_delay.0;
-        first.saturating_mul(1 << self.failures.saturating_sub(1).min(30)).min(LONGEST_BACKOFF.max(first))
-    }
-
-    fn fails_its_run(&self) -> bool {
-        self.state == StepState::Failed && !self.rules.may_fail
-    }
-
-    fn end(&mut self, state: StepState, now: Timestamp) {
-        (self.state, self.retry_at) = (state, None);
-        self.ended = self.started.map(|_| now);
-    }
-
-    fn fail_or_retry(&mut self, setbacks: u32, error: String, now: Timestamp) {
-        self.error = Some(error);
-        if setbacks > self.rules.retries {
-            return self.end(StepState::Failed, now);
-        }
-        (self.state, self.retry_at) = (StepState::Retrying, now.checked_add(self.backoff()).ok());
-    }
-
-    fn link(&self, port: &str) -> Link {
-        let is_broken = self.fails_its_run() || matches!(self.state, StepState::Blocked | StepState::Killed);
-        let is_taken = match port {
-            _ if !self.state.has_ended() => return Link::Open,
-            DONE => true,
-            FAILURE => self.state == StepState::Failed,
-            _ if is_broken => return Link::Broken,
-            SUCCESS => self.state != StepState::Skipped || self.is_waived,
-            branch => self.outputs.0.get(BRANCH).and_then(Value::as_str) == Some(branch),
-        };
-        if is_taken { Link::Taken } else { Link::Untaken }
-    }
 }
 
 impl Run {
@@ -381,77 +265,5 @@ impl Run {
             step.end(if step.started.is_some() { StepState::Killed } else { StepState::Blocked }, now);
         }
         (self.summary.state, self.summary.error, self.summary.ended) = (state, error, Some(now));
-    }
-
-    /// Each of these four leaves a run alone that is as it should be already.
-    pub fn start(&mut self) -> Result<(), String> {
-        self.refuse_if_ended()?;
-        if self.summary.state == RunState::Held {
-            self.summary.state = RunState::Queued;
-        }
-        Ok(())
-    }
-
-    pub fn suspend(&mut self) -> Result<(), String> {
-        self.refuse_if_ended()?;
-        self.summary.state = RunState::Suspended;
-        Ok(())
-    }
-
-    pub fn resume(&mut self) -> Result<(), String> {
-        self.start()?;
-        if self.summary.state == RunState::Suspended {
-            self.summary.state = if self.summary.started.is_some() { RunState::Running } else { RunState::Queued };
-        }
-        Ok(())
-    }
-
-    pub fn kill(&mut self, by: &str, now: Timestamp) -> Result<(), String> {
-        if self.summary.state != RunState::Killed {
-            self.refuse_if_ended()?;
-            self.end(RunState::Killed, Some(format!("killed by {by}")), now);
-        }
-        Ok(())
-    }
-
-    fn refuse_if_ended(&self) -> Result<(), String> {
-        match self.summary {
-            Summary { id, state, .. } if state.has_ended() => {
-                Err(format!("run {id} has ended: {state}; `rerun` runs it again"))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Runs again what did not succeed, the steps named in `from`, and all that comes after those.
-    /// If that is nothing, it runs everything again.
-    pub fn rerun(&mut self, from: &[Text]) -> Result<(), String> {
-        let Summary { id, state, .. } = self.summary;
-        if !state.has_ended() {
-            return Err(format!("run {id} is {state}; wait for its end, or kill it"));
-        }
-        from.iter().try_for_each(|name| self.require_step(name))?;
-        let is_everything = state == RunState::Succeeded && from.is_empty();
-        let is_chosen =
-            |step: &StepRun| is_everything || step.link(SUCCESS) == Link::Broken || from.contains(&step.rules.name);
-        let mut again: Vec<_> =
-            self.steps.iter().filter(|step| is_chosen(step)).map(|step| step.rules.name.clone()).collect();
-        let follows = |step: &&StepRun, again: &[Text]| {
-            let is_again = |name: &str| again.iter().any(|it| it == name);
-            let main_path_again = || self.steps.iter().any(|it| !it.rules.follows_failure && is_again(&it.rules.name));
-            let leads_here =
-                |link: &Text| if link == FAILURE { main_path_again() } else { is_again(split_link(link).0) };
-            !is_again(&step.rules.name) && step.rules.after.iter().any(leads_here)
-        };
-        while let Some(next) = self.steps.iter().find(|step| follows(step, &again)) {
-            again.push(next.rules.name.clone());
-        }
-        for step in self.steps.iter_mut().filter(|step| again.contains(&step.rules.name)) {
-            *step = StepRun { attempts: step.attempts, ..StepRun::new(step.rules.clone()) };
-        }
-        self.outputs = Data::default();
-        self.summary =
-            Summary { state: RunState::Queued, started: None, ended: None, error: None, ..self.summary.clone() };
-        Ok(())
     }
 }

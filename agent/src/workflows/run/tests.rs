@@ -1,3 +1,4 @@
+use weirgate_core::Period;
 use weirgate_core::testing::START;
 
 use super::*;
