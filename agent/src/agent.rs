@@ -10,9 +10,9 @@ use weirgate_core::monitor::Totals;
 use weirgate_core::registry::Role;
 use weirgate_core::{Clock, Registry};
 use weirgate_engine::Engine;
-use weirgate_store::{DEAD_LETTERS, DataFolder, InUse, Store};
+use weirgate_store::{DataFolder, InUse, Store};
 
-use crate::commands::{Command, Commands, Status};
+use crate::commands::{Command, Commands, Status, is_dead_letters};
 use crate::config::Config;
 use crate::fleet::device::Attendance;
 use crate::flows::{Flow, Flows};
@@ -158,7 +158,7 @@ pub async fn run(
         ended => ended.transpose()?,
     };
     let status = agent.stop().await?;
-    let (dead, waiting): (Vec<_>, _) = status.queues.iter().partition(|queue| queue.name == DEAD_LETTERS);
+    let (dead, waiting): (Vec<_>, _) = status.queues.iter().partition(|queue| is_dead_letters(&queue.name));
     let [dead, waiting] = [dead, waiting].map(|queues| queues.iter().map(|queue| queue.report.records).sum::<u64>());
     if dead > 0 {
         tracing::warn!("dead letters: {dead}; `weirgate queue peek` shows why they failed");

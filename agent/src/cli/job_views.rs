@@ -12,11 +12,6 @@ use crate::workflows::{Data, Line, Preview, Run, StepRun, Summary};
 
 const SHOWN_CHARS: usize = 100;
 
-fn abridged(text: &str) -> String {
-    let cut = text.char_indices().nth(SHOWN_CHARS).map(|(end, _)| format!("{}…", &text[..end]));
-    cut.unwrap_or_else(|| text.into())
-}
-
 fn pairs(values: &Data) -> String {
     let pair = |(name, value): &(_, _)| format!("{name}={}", String::from_utf8_lossy(&json::to_vec(value)));
     values.0.entries().iter().map(pair).collect::<Vec<_>>().join(" ")
@@ -40,7 +35,7 @@ pub fn list(jobs: &Jobs, json: bool, out: &mut impl Write) -> Result<()> {
     }
     let row = |Summary { id, workflow, state, owner, started, ended, error, parent, .. }: &Summary| {
         let by = parent.as_ref().map_or(owner.clone(), |parent| format!("run {}", parent.id));
-        let error = abridged(error.as_deref().unwrap_or_default());
+        let error = table::abridged(error.as_deref().unwrap_or_default(), SHOWN_CHARS);
         vec![id.to_string(), workflow.to_string(), state.to_string(), by, time(*started), took(*started, *ended), error]
     };
     match jobs.runs.is_empty() {
@@ -79,7 +74,7 @@ pub fn run(run: &Run, json: bool, out: &mut impl Write) -> Result<()> {
         writeln!(out, "  {name:8} {}", printable(fact))?;
     }
     let row = |StepRun { rules, state, attempts, started, ended, error, outputs, .. }: &StepRun| {
-        let detail = abridged(&error.clone().unwrap_or_else(|| pairs(outputs)));
+        let detail = table::abridged(&error.clone().unwrap_or_else(|| pairs(outputs)), SHOWN_CHARS);
         vec![
             rules.name.to_string(),
             rules.kind.to_string(),

@@ -10,12 +10,11 @@ use jiff::civil::{DateTime, Time};
 use jiff::tz::TimeZone;
 use weirgate_core::monitor::printable;
 use weirgate_core::{Text, Timestamp};
-use weirgate_store::DEAD_LETTERS;
 use weirgate_store::provenance::Entry;
 
 use super::door::Door;
 use super::{counted, print_json, queue, table};
-use crate::commands::{Command, Filter, Found, Lineage, Relative, Replayed, Shown, WrongCall};
+use crate::commands::{Command, Filter, Found, Lineage, Relative, Replayed, Shown, WrongCall, is_dead_letters};
 
 const COLUMN_CHARS: usize = 60;
 
@@ -102,8 +101,7 @@ fn kind(event: &Entry) -> String {
 }
 
 fn cut(text: &str) -> String {
-    let text = printable(text);
-    text.char_indices().nth(COLUMN_CHARS).map_or(text.clone(), |(end, _)| format!("{}…", &text[..end]))
+    table::abridged(&printable(text), COLUMN_CHARS)
 }
 
 fn warn_of(missing: &[String]) {
@@ -191,7 +189,7 @@ fn print_lineage(records: &[Relative], out: &mut impl Write) -> Result<()> {
 fn print_shown(shown: Shown, out: &mut impl Write) -> Result<()> {
     match shown.record.zip(shown.queue) {
         Some((record, queue)) => {
-            queue::print_record(record, queue == DEAD_LETTERS, usize::MAX, out)?;
+            queue::print_record(record, is_dead_letters(&queue), usize::MAX, out)?;
             if let Some(start) = shown.content_start {
                 writeln!(out, "{:>10}  {}", "it starts", printable(&start))?;
             }

@@ -10,11 +10,10 @@ use serde_json::Value;
 use weirgate_core::Text;
 use weirgate_core::monitor::printable;
 use weirgate_core::record::{ERROR, FAILED_IN};
-use weirgate_store::DEAD_LETTERS;
 
 use super::door::Door;
-use super::{counted, print_json, status};
-use crate::commands::{Command, Moved, QueuedRecord, Records, Selection, Status, WrongCall};
+use super::{counted, print_json, status, table};
+use crate::commands::{Command, Moved, QueuedRecord, Records, Selection, Status, WrongCall, is_dead_letters};
 
 const PEEKED_CHARS: usize = 300;
 
@@ -120,7 +119,7 @@ async fn peek(door: &mut Door, selection: &Selection, limit: usize, json: bool, 
         writeln!(out, "no such records in {}", selection.queue)?;
     }
     for record in records {
-        print_record(record, selection.queue == DEAD_LETTERS, PEEKED_CHARS, out)?;
+        print_record(record, is_dead_letters(&selection.queue), PEEKED_CHARS, out)?;
         writeln!(out)?;
     }
     Ok(())
@@ -130,9 +129,8 @@ async fn peek(door: &mut Door, selection: &Selection, limit: usize, json: bool, 
 pub fn print_record(record: QueuedRecord, is_dead: bool, most: usize, out: &mut impl Write) -> Result<()> {
     let mut attributes: serde_json::Map<String, Value> = weirgate_core::json::read(record.attributes.get())?;
     let mut line = |label: &str, text: &str| {
-        let more = if text.chars().nth(most).is_some() && label != "reason" { "…" } else { "" };
-        let shown = text.chars().take(if more.is_empty() { usize::MAX } else { most });
-        writeln!(out, "{label:>10}  {}{more}", printable(&shown.collect::<String>()))
+        let shown = table::abridged(text, if label == "reason" { usize::MAX } else { most });
+        writeln!(out, "{label:>10}  {}", printable(&shown))
     };
     line("id", &format!("{}, received {:.3}", record.id, record.time))?;
     for (label, name) in [("failed in", FAILED_IN), ("reason", ERROR)].iter().filter(|_| is_dead) {

@@ -12,7 +12,7 @@ use weirgate_store::DEAD_LETTERS;
 use super::door::Door;
 use super::table::{self, age, duration, grouped};
 use super::{counted, print_json};
-use crate::commands::{Command, QueueStatus, Status};
+use crate::commands::{Command, QueueStatus, Status, is_dead_letters};
 use crate::fleet::protocol::Standing;
 use crate::flows::Origin;
 use crate::logging::shortened;
@@ -132,7 +132,7 @@ pub fn notes(status: &Status) -> Vec<String> {
         let dropped = format!("{} dropped to make room", counted(report.dropped, "record"));
         let of_step = if name == DEAD_LETTERS { String::new() } else { format!(" {name}") };
         let dead = &format!("`weirgate queue peek{of_step}` shows why they failed");
-        let has_dead_letters = name.rsplit('/').next() == Some(DEAD_LETTERS) && report.records > 0;
+        let has_dead_letters = is_dead_letters(name) && report.records > 0;
         let all = [(report.full, held), (*unread, &stranded), (report.dropped > 0, &dropped), (has_dead_letters, dead)];
         notes.extend(all.iter().filter(|(applies, _)| *applies).map(|(_, note)| format!("{name}: {note}")));
     }

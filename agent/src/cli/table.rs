@@ -22,6 +22,11 @@ pub fn print(out: &mut impl Write, heading: &[&str], left: usize, rows: Vec<Vec<
     Ok(())
 }
 
+/// The first `most` characters, with a mark if there were more.
+pub fn abridged(text: &str, most: usize) -> String {
+    text.char_indices().nth(most).map_or_else(|| text.into(), |(end, _)| format!("{}…", &text[..end]))
+}
+
 /// With commas between thousands.
 pub fn grouped(number: u64) -> String {
     match number {

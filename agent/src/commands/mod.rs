@@ -36,7 +36,7 @@ pub use self::job::{JobAction, JobLog, Jobs, Submission};
 pub use self::provenance::{Filter, Found, Lineage, Relative, Replayed, Shown};
 #[cfg(feature = "cluster")]
 pub use self::provenance::{Hit, MAX_HITS};
-pub use self::queue::{Moved, QueuedRecord, Records, Selection};
+pub use self::queue::{Moved, QueuedRecord, Records, Selection, is_dead_letters};
 pub use self::status::{QueueStatus, Status};
 pub use self::tap::{Tapped, TappedRecord};
 use crate::config::Config;

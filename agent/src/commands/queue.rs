@@ -55,6 +55,11 @@ impl Selection {
     }
 }
 
+/// Whether a queue of this name holds those of the flow, or of a workflow's step.
+pub fn is_dead_letters(queue: &str) -> bool {
+    queue.rsplit('/').next() == Some(DEAD_LETTERS)
+}
+
 fn attribute<'a>(record: &'a Record, name: &str) -> &'a str {
     record.attributes.get(name).and_then(Value::as_str).unwrap_or_default()
 }

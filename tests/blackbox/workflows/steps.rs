@@ -172,6 +172,7 @@ fn the_dead_letters_of_a_step_are_shown_and_can_be_retried_in_its_next_run() {
     agent.write("in.txt", "one\n");
     agent.json(&["job", "start", "main", "--wait"]);
     assert!(agent.cli(&["status"]).stdout.contains("`weirgate queue peek main.copy/dead_letters`"));
+    assert!(agent.cli(&["queue", "peek", "main.copy/dead_letters"]).stdout.contains("failed in  read"));
     assert_eq!(agent.json(&["queue", "retry", "main.copy/dead_letters"])["records"], 1);
     agent.write("flow.yaml", flow("mended"));
     agent.json(&["reload"]);

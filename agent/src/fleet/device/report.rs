@@ -7,11 +7,10 @@ use anyhow::Result;
 use serde::Serialize;
 use tokio::time::{Instant, sleep, sleep_until};
 use weirgate_core::clock::is_synced;
-use weirgate_store::DEAD_LETTERS;
 
 use super::Member;
 use super::membership::abridged;
-use crate::commands::{QueueStatus, Status};
+use crate::commands::{QueueStatus, Status, is_dead_letters};
 use crate::fleet::post::RETAIN_PACE;
 use crate::fleet::protocol::{Health, Heartbeat, Report};
 
@@ -152,7 +151,7 @@ fn health(status: &Status) -> Health {
         problems.extend(report.full.then(|| format!("{name}: its queue is full")));
         problems.extend(unread.then(|| format!("{name}: no processor reads this queue")));
     }
-    let (dead, waiting): (Vec<_>, Vec<_>) = status.queues.iter().partition(|queue| queue.name == DEAD_LETTERS);
+    let (dead, waiting): (Vec<_>, Vec<_>) = status.queues.iter().partition(|queue| is_dead_letters(&queue.name));
     // A record from before the clock was set is of unknown age.
     let times = waiting.iter().filter_map(|it| it.report.oldest).filter(|it| is_synced(*it) == is_synced(status.time));
     Health {
