@@ -27,11 +27,13 @@ pub struct Column {
     pub is_generated: bool,
     /// `>` on its values, as they were read, agrees with `ORDER BY`.
     pub is_ordered: bool,
+    /// Its type takes values of a megabyte and more.
+    pub may_be_large: bool,
 }
 
 impl Column {
     pub fn new(name: &str, kind: Kind) -> Self {
-        Self { name: name.into(), kind, may_be_null: true, is_generated: false, is_ordered: true }
+        Self { name: name.into(), kind, may_be_null: true, is_generated: false, is_ordered: true, may_be_large: false }
     }
 }
 
@@ -104,12 +106,12 @@ impl Kind {
             (Value::Float(number), _) if dialect == Dialect::Mysql && !number.is_finite() => {
                 return Err(format!("MySQL cannot hold {number}"));
             }
-            (Value::Float(_) | Value::Decimal(_), Self::Integer) => {
+            (Value::Float(_) | Value::Decimal(_) | Value::Text(_), Self::Integer) => {
                 let digits = if let Value::Float(number) = value { number.to_string() } else { value.to_string() };
-                let (whole, fraction) = digits.split_once('.').unwrap_or((&digits, ""));
+                let (whole, fraction) = digits.trim().split_once('.').unwrap_or((digits.trim(), ""));
                 match whole.parse::<i128>() {
                     Ok(whole) if fraction.bytes().all(|digit| digit == b'0') => whole.into(),
-                    _ => return Err(format!("{value} is no whole number")),
+                    _ => return Err(format!("{digits:.80} is no whole number")),
                 }
             }
             // The shortest digits of the largest single are a little more than it.
@@ -119,7 +121,12 @@ impl Kind {
             (Value::Bool(truth), Self::Integer | Self::Decimal | Self::Single | Self::Double) => {
                 i64::from(*truth).into()
             }
-            (Value::Bool(_) | Value::Time(_), Self::Other) if dialect == Dialect::Mysql => value.to_string().into(),
+            // An ENUM would take a number for the place of a choice.
+            (Value::Bool(_) | Value::Time(_) | Value::Int(_) | Value::Float(_), Self::Other)
+                if dialect == Dialect::Mysql =>
+            {
+                value.to_string().into()
+            }
             (Value::Bytes(bytes), _) if self != Self::Binary && dialect == Dialect::Postgres => {
                 str::from_utf8(bytes).or(Err("these bytes are not text in UTF-8"))?.into()
             }

@@ -29,6 +29,8 @@ fn a_row_that_commits_late_behind_the_cursor_is_read_once_even_after_a_kill() {
         late.run(&format!("BEGIN; {}", add(1, "01")));
         database.run(&add(2, "02"));
         wait_for_ids(agent.start(), &[2]);
+        // After the kill `file_out` recognises only its last batch, so the one before must have left the queue.
+        agent.wait_until_queued("show", 0);
         database.run(&add(3, "03"));
         wait_for_ids(&agent, &[2, 3]);
         agent.kill();

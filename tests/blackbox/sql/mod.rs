@@ -2,6 +2,8 @@
 
 mod access;
 mod following;
+#[cfg(all(feature = "web", feature = "workflows", feature = "field"))]
+mod large;
 mod million;
 mod reading;
 mod servers;

@@ -83,19 +83,3 @@ fn a_reader_that_is_held_back_lets_sqlites_writers_through() {
     assert_eq!(agent.wait().code(), Some(0));
     assert_eq!(target.one("SELECT count(*), count(DISTINCT id) FROM t"), "5001|5001");
 }
-
-#[test]
-fn large_blobs_take_no_more_memory_than_small_rows() {
-    let [postgres, mariadb] = Database::servers();
-    let numbers = mariadb.numbers(120);
-    mariadb.run(&format!("CREATE TABLE t (id INT PRIMARY KEY, raw LONGBLOB); INSERT INTO t SELECT n, repeat(md5(n), 16384) FROM {numbers}"));
-    postgres.run("CREATE TABLE t (id INT PRIMARY KEY, raw BYTEA)");
-    let mut agent = Agent::new(&copying(&mariadb, "table: t, cursor: id, every: 1h", &postgres, "table: t"));
-    agent.start();
-    for rows in (10..=120).step_by(10) {
-        postgres.wait_for(&format!("SELECT count(*) >= {rows} FROM t"), "t");
-    }
-    let data = agent.usage("VmHWM") - agent.usage("RssFile");
-    assert!(data < 32_000, "{data} KiB for 60 MiB of rows");
-    assert_eq!(postgres.one("SELECT count(*) FROM t WHERE raw = repeat(md5(id::text), 16384)::bytea"), "120");
-}

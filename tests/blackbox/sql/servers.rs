@@ -80,6 +80,7 @@ impl Instance {
         let options = format!(
             "{common} --bind-address=127.0.0.1 --port={} --socket={folder}/socket --init-file={folder}/init \
              --character-set-server=utf8mb4 --default-time-zone=+09:00 --sql-mode= --innodb-flush-log-at-trx-commit=2 \
+             --max-allowed-packet=80M \
              --ssl-cert={folder}/server.crt --ssl-key={folder}/server.key",
             self.port
         );

@@ -41,11 +41,26 @@ fn what_a_server_cannot_hold_is_refused_and_never_cut_to_fit() {
     let [postgres, mariadb] = Database::servers();
     for (database, own) in [(postgres, r#"{"code":"a\u0000"}"#), (mariadb, r#"{"level":NaN}"#)] {
         database.run("CREATE TABLE t (id SMALLINT, code VARCHAR(3), day DATE, level FLOAT)");
-        let lines =
-            [r#"{"id":40000}"#, r#"{"id":1.5}"#, r#"{"code":"long"}"#, r#"{"day":"2027-02-30"}"#, own, r#"{"id":1}"#];
-        assert_eq!(reasons(loader(&database.url(), "table: t", &lines).run_job()).len(), 5);
+        let lines = [
+            r#"{"id":40000}"#,
+            r#"{"id":1.5}"#,
+            r#"{"id":"1.5"}"#,
+            r#"{"code":"long"}"#,
+            r#"{"day":"2027-02-30"}"#,
+            own,
+            r#"{"id":1}"#,
+        ];
+        assert_eq!(reasons(loader(&database.url(), "table: t", &lines).run_job()).len(), 6);
         assert_eq!(database.run("SELECT id FROM t"), ["1"]);
     }
+}
+
+#[test]
+fn a_number_names_the_choice_of_an_enum_and_not_its_place() {
+    let mariadb = Database::new(Brand::Mariadb);
+    mariadb.run("CREATE TABLE t (state ENUM('0', '1', '2'), built YEAR)");
+    loader(&mariadb.url(), "table: t", &[r#"{"state":1,"built":0}"#]).run_job();
+    assert_eq!(mariadb.run("SELECT * FROM t"), ["1|0000"]);
 }
 
 #[test]

@@ -217,6 +217,7 @@ impl Driver for Mysql {
         let column = |it: &mysql_async::Column| Column {
             is_ordered: !it.flags().intersects(ColumnFlags::ENUM_FLAG | ColumnFlags::SET_FLAG)
                 && it.column_type() != ColumnType::MYSQL_TYPE_FLOAT,
+            may_be_large: it.column_length() >= 1 << 20,
             ..Column::new(&it.name_str(), Kind::Other)
         };
         Ok(prepared.columns().iter().map(column).collect())
@@ -247,11 +248,13 @@ impl Driver for Mysql {
         ))?;
         let column = |row: &Vec<Value>| {
             let of = row[1].to_string();
+            let kind = if of == "bit" || of == "year" { Kind::Integer } else { Kind::named(&of) };
             Column {
+                may_be_large: ["mediumtext", "longtext", "mediumblob", "longblob", "json"].contains(&of.as_str()),
                 may_be_null: row[2].is_true(),
                 is_generated: row[3].is_true(),
                 is_ordered: !["enum", "set", "float"].contains(&of.as_str()),
-                ..Column::new(&row[0].to_string(), if of == "bit" { Kind::Integer } else { Kind::named(&of) })
+                ..Column::new(&row[0].to_string(), kind)
             }
         };
         Ok(Table {

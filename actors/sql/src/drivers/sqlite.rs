@@ -72,17 +72,18 @@ fn fault(error: Error) -> anyhow::Error {
 }
 
 /// By SQLite's rules of affinity.
-fn kind(declared: &str) -> Kind {
+fn column_of(name: &str, declared: &str) -> Column {
     let declared = declared.to_ascii_uppercase();
     let has = |words: &[&str]| words.iter().any(|word| declared.contains(word));
-    match declared.as_str() {
+    let kind = match declared.as_str() {
         "" | "ANY" => Kind::Other,
         _ if has(&["INT"]) => Kind::Integer,
         _ if has(&["CHAR", "CLOB", "TEXT"]) => Kind::Other,
         _ if has(&["BLOB"]) => Kind::Binary,
         _ if has(&["REAL", "FLOA", "DOUB"]) => Kind::Double,
         _ => Kind::Decimal,
-    }
+    };
+    Column { may_be_large: kind != Kind::Integer && kind != Kind::Double, ..Column::new(name, kind) }
 }
 
 fn bind<'a>(statement: &mut rusqlite::Statement, values: impl Iterator<Item = &'a Value>) -> Result<()> {
@@ -142,7 +143,7 @@ impl Driver for Sqlite {
 
     fn columns(&mut self, query: &str) -> Result<Vec<Column>> {
         let prepared = self.0.prepare(query).map_err(fault)?;
-        Ok(prepared.columns().map(|it| Column::new(it.name(), kind(it.decl_type().unwrap_or_default()))).collect())
+        Ok(prepared.columns().map(|it| column_of(it.name(), it.decl_type().unwrap_or_default())).collect())
     }
 
     fn table(&mut self, name: &TableName) -> Result<Table> {
@@ -153,7 +154,7 @@ impl Driver for Sqlite {
         let column = |row: &Vec<Value>| Column {
             may_be_null: !row[2].is_true(),
             is_generated: row[3].is_true(),
-            ..Column::new(&row[0].to_string(), kind(&row[1].to_string()))
+            ..column_of(&row[0].to_string(), &row[1].to_string())
         };
         let mut columns: Vec<_> = listed.iter().map(column).collect();
         let indexed = about("SELECT list.name, part.name, list.origin FROM pragma_index_list(").then(

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use weirgate_core::session::State;
 use weirgate_core::stored::{self, Stored, Writing};
-use weirgate_core::{Map, Text, Value};
+use weirgate_core::{Text, Value};
 
 use super::outlet::Outlet;
 use super::selection::Selection;
@@ -99,14 +99,12 @@ impl Lane {
             let (mut pass, mut hold) = (Pass::new(self, selection, until, range), Hold::new(reader.database.dialect));
             let (mut is_cut_short, mut has_let_go) = (false, false);
             reader.database.stream(&statement, &mut |mut row| {
-                let deadline = hold.deadline();
+                let (deadline, too_large) = (hold.deadline(), selection.limit.judge(&mut row));
                 is_cut_short = range == Range::Open && pass.is_full();
-                if !is_cut_short && pass.is_new(&row)? {
-                    row.truncate(selection.shown);
-                    if reader.outlet.add(Map::from_distinct(row)) {
-                        pass.remember().send(reader.outlet)?;
-                        has_let_go = !reader.outlet.wait_for_room(Some(deadline));
-                    }
+                let is_new = !is_cut_short && pass.is_new(&row)?;
+                if is_new && reader.outlet.add(selection.limit.pass(row, selection.shown, too_large)) {
+                    pass.remember().send(reader.outlet)?;
+                    has_let_go = !reader.outlet.wait_for_room(Some(deadline));
                 }
                 Ok(!has_let_go)
             })?;

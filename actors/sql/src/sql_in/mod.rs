@@ -4,6 +4,7 @@ mod follow;
 mod lane;
 mod outlet;
 mod poller;
+mod row_limit;
 mod selection;
 mod settings;
 mod whole;
@@ -15,11 +16,13 @@ use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use weirgate_core::record::PARTIAL;
 use weirgate_core::{Map, Port, Progress, RunId, Session, Source, Text, Value};
 use weirgate_processors::schedule::Ticker;
 
 use self::outlet::{News, Outlet};
 use self::poller::Poller;
+use self::row_limit::Read;
 use self::settings::SqlInSettings;
 use crate::worker::{Worker, panicked};
 
@@ -39,6 +42,15 @@ pub struct SqlIn {
     polls: mpsc::Sender<()>,
     news: UnboundedReceiver<News>,
     _worker: Worker,
+}
+
+impl SqlIn {
+    fn receive(&self, Read { fields, refusal }: Read, session: &mut Session) {
+        let mut record = session.receive(&self.origin, Value::Map(fields), self.attributes.clone());
+        let Some(reason) = refusal else { return session.emit(record, Port::SUCCESS) };
+        record.attributes.insert(PARTIAL, true);
+        session.fail(record, reason);
+    }
 }
 
 impl Source for SqlIn {
@@ -74,10 +86,7 @@ impl Source for SqlIn {
         while !session.is_full() {
             match self.news.recv().await.ok_or_else(panicked)? {
                 News::Page { rows, key, position, receipt, is_full } => {
-                    for row in rows {
-                        let record = session.receive(&self.origin, Value::Map(row), self.attributes.clone());
-                        session.emit(record, Port::SUCCESS);
-                    }
+                    rows.into_iter().for_each(|row| self.receive(row, session));
                     session.set_state(&key, position);
                     // The end of a poll may follow any other page, and shares its commit.
                     if is_full {

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use tokio::sync::mpsc::UnboundedSender;
 use weirgate_core::record::BatchSize;
-use weirgate_core::{Map, Record, Text, Value};
+use weirgate_core::{Record, Text, Value};
+
+use super::row_limit::Read;
 
 /// With pages of half a batch, this keeps the store busy in half the memory that the source's credit would allow.
 const MAX_PAGES: usize = 4;
@@ -16,7 +18,7 @@ const MAX_PAGES: usize = 4;
 pub enum News {
     /// Rows, and what the state's `key` holds after them. Dropping the receipt makes room for another page.
     Page {
-        rows: Vec<Map>,
+        rows: Vec<Read>,
         key: Text,
         position: Vec<u8>,
         receipt: mpsc::Sender<()>,
@@ -33,7 +35,7 @@ pub enum News {
 pub struct Outlet {
     news: UnboundedSender<News>,
     size: BatchSize,
-    rows: Vec<Map>,
+    rows: Vec<Read>,
     bytes: u64,
     unstored: VecDeque<mpsc::Receiver<()>>,
 }
@@ -59,8 +61,8 @@ impl Outlet {
     }
 
     /// True if the page is full.
-    pub fn add(&mut self, row: Map) -> bool {
-        self.bytes += (size_of::<Record>() + size_of::<Value>() + row.size()) as u64;
+    pub fn add(&mut self, row: Read) -> bool {
+        self.bytes += (size_of::<Record>() + size_of::<Value>() + row.fields.size()) as u64;
         self.rows.push(row);
         self.size.is_reached(self.rows.len() as u64, self.bytes)
     }

@@ -5,6 +5,7 @@
 use anyhow::{Context, Result, ensure};
 use weirgate_core::{Text, Value};
 
+use super::row_limit::RowLimit;
 use super::settings::SqlInSettings;
 use crate::column::{self, Column, Kind, Table};
 use crate::drivers::Database;
@@ -15,12 +16,13 @@ use crate::statement::{Dialect, Statement};
 pub struct Selection {
     dialect: Dialect,
     from: String,
-    /// The user's own query, where nothing need be added to it.
+    /// The user's own query, where nothing need be added to it. MariaDB would drop the ORDER BY of an inner one.
     verbatim: Option<String>,
     conditions: Vec<String>,
     /// Those that are fetched. Records get the first `shown`, and the rest serve only the order.
     columns: Vec<Text>,
     pub shown: usize,
+    pub limit: RowLimit,
     /// Indices into `columns`: the cursor, then the key.
     pub order: Vec<usize>,
     key: Vec<usize>,
@@ -84,15 +86,25 @@ impl Selection {
         // A cursor outlives a change of the condition, since starting over would repeat all rows.
         let narrowing = cursor.is_none().then_some((query, &settings.condition));
         let is_narrowed = settings.condition.is_some() || !settings.columns.is_empty();
+        let verbatim = settings.query().filter(|_| !is_narrowed && order.is_empty()).map(String::from);
+        let (places, key_places) = (Vec::from_iter(order.iter().map(index)), Vec::from_iter(key.iter().map(index)));
+        let limit = match verbatim {
+            Some(_) => RowLimit::unguarded(settings.max_row),
+            None => {
+                let columns = Vec::from_iter(fetched.iter().map(|at| &table.columns[*at]));
+                RowLimit::guarding(settings.max_row, dialect, &columns, &[&places[..], &key_places].concat())
+            }
+        };
         let selection = Self {
             dialect,
             from,
-            verbatim: settings.query().filter(|_| !is_narrowed).map(String::from),
+            verbatim,
             conditions: settings.condition.iter().map(|condition| format!("({condition}\n)")).collect(),
             columns,
             shown,
-            order: order.iter().map(index).collect(),
-            key: key.iter().map(index).collect(),
+            limit,
+            order: places,
+            key: key_places,
             cursor_may_be_null: cursor.is_some_and(|at| table.columns[at].may_be_null),
             is_unique,
             trusts_place: is_unique || cursor.is_some() && !key.is_empty(),
@@ -154,12 +166,11 @@ impl Selection {
     }
 
     pub fn rows(&self, floor: &[Value], until: &[Value]) -> Statement {
-        let range = self.range(&self.dialect.quote_all(&self.columns), floor, until);
+        let range = self.range(&self.limit.list, floor, until);
         match (&self.verbatim, self.order.is_empty()) {
-            // MariaDB would drop the ORDER BY of an inner query.
-            (Some(query), true) if self.conditions.is_empty() => Statement::new(self.dialect, query),
-            (_, true) => range,
-            (_, false) => range.then(&format!(" ORDER BY {}", self.order_list(""))),
+            (Some(query), _) => Statement::new(self.dialect, query),
+            (None, true) => range,
+            (None, false) => range.then(&format!(" ORDER BY {}", self.order_list(""))),
         }
     }
 

@@ -3,7 +3,7 @@ use std::num::NonZeroU8;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use weirgate_core::settings::{Description, Emits, Objections};
-use weirgate_core::{Period, Settings, Text};
+use weirgate_core::{ByteSize, Period, Settings, Text};
 use weirgate_processors::schedule::When;
 
 use crate::Connection;
@@ -36,12 +36,19 @@ pub struct SqlInSettings {
     grace: Option<Period>,
     /// Splits the key's range among this many connections and threads. Rows then keep no order.
     channels: Option<NonZeroU8>,
+    /// A row with more text and bytes than this becomes a dead letter that holds its small values.
+    #[serde(default = "default_max_row")]
+    pub max_row: ByteSize,
     /// The time between polls. The first comes at once.
     pub every: Option<Period>,
     /// A schedule such as `*/5 * * * *`, instead of `every`.
     cron: Option<String>,
     /// The time zone of `cron`, such as `Europe/Berlin`. By default UTC.
     time_zone: Option<String>,
+}
+
+fn default_max_row() -> ByteSize {
+    ByteSize(8 << 20)
 }
 
 impl SqlInSettings {

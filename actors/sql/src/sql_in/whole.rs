@@ -1,7 +1,7 @@
 //! Reads all rows once: in ranges of the key, or where there is none, in whatever order they come.
 
 use anyhow::{Result, ensure};
-use weirgate_core::{Map, Value};
+use weirgate_core::Value;
 
 use super::lane::{Lane, Range, Reader, hash_of};
 use super::selection::Selection;
@@ -72,14 +72,15 @@ fn read_unordered(lane: &mut Lane, reader: &mut Reader, selection: &Selection) -
     }
     let (mut to_skip, mut skipped) = (lane.count, 0_u64);
     let expected = lane.digest;
-    reader.database.stream(&selection.rows(&[], &[]), &mut |row| {
+    reader.database.stream(&selection.rows(&[], &[]), &mut |mut row| {
+        let too_large = selection.limit.judge(&mut row);
         let hash = hash_of(&row);
         if to_skip > 0 {
             (to_skip, skipped) = (to_skip - 1, skipped.wrapping_add(hash));
             return Ok(to_skip > 0 || skipped == expected);
         }
         (lane.count, lane.digest) = (lane.count + 1, lane.digest.wrapping_add(hash));
-        if reader.outlet.add(Map::from_distinct(row)) {
+        if reader.outlet.add(selection.limit.pass(row, selection.shown, too_large)) {
             lane.send(reader.outlet)?;
             reader.outlet.wait_for_room(None);
         }

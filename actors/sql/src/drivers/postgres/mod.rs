@@ -160,6 +160,12 @@ fn fault(error: tokio_postgres::Error) -> anyhow::Error {
     Refused(column.map_or_else(|| message.into(), |column| format!("column `{column}`: {message}"))).into()
 }
 
+fn column_of(name: &str, type_name: &str) -> Column {
+    let kind = Kind::named(type_name);
+    let may_be_large = kind == Kind::Array || ["text", "varchar", "bytea", "json", "jsonb", "xml"].contains(&type_name);
+    Column { may_be_large, ..Column::new(name, kind) }
+}
+
 impl Driver for Postgres {
     fn script(&mut self, text: &str) -> Result<()> {
         let (client, line) = self.parts();
@@ -205,7 +211,7 @@ impl Driver for Postgres {
 
     fn columns(&mut self, query: &str) -> Result<Vec<Column>> {
         let prepared = self.prepare(query)?;
-        Ok(prepared.columns().iter().map(|it| Column::new(it.name(), Kind::named(it.type_().name()))).collect())
+        Ok(prepared.columns().iter().map(|it| column_of(it.name(), it.type_().name())).collect())
     }
 
     fn table(&mut self, name: &TableName) -> Result<Table> {
@@ -231,7 +237,7 @@ impl Driver for Postgres {
         let column = |row: &Vec<Value>| Column {
             may_be_null: !row[2].is_true(),
             is_generated: row[3].is_true(),
-            ..Column::new(&row[0].to_string(), Kind::named(&row[1].to_string()))
+            ..column_of(&row[0].to_string(), &row[1].to_string())
         };
         Ok(Table {
             columns: listed.iter().map(column).collect(),
