@@ -26,18 +26,24 @@ pub fn non_finite_written() -> u64 {
 
 /// Parses one value. `NaN` and `Infinity`, which Python and many devices write, are read as floats.
 pub fn parse(text: &[u8]) -> Result<Value, String> {
+    parse_within(text, Room::default())?.ok_or_else(|| String::from(NoRoom) + "; `split` it first")
+}
+
+/// Gives nothing if the value needs more than this room.
+pub fn parse_within(text: &[u8], mut room: Room) -> Result<Option<Value>, String> {
     let mut reader = Jiter::new(text).with_allow_inf_nan();
     let mut read_all = || {
         let first = reader.peek()?;
-        let value = read_value(&mut reader, first, 0, &mut Room::default())?;
+        let value = read_value(&mut reader, first, 0, &mut room)?;
         reader.finish()?;
         Ok(value)
     };
-    read_all().map_err(|fault| match fault {
-        Fault::Syntax(error) => format!("not JSON: {}", error.description(&reader)),
-        Fault::TooDeep => format!("the JSON nests deeper than {MAX_DEPTH} levels"),
-        Fault::TooLarge => String::from(NoRoom) + "; `split` it first",
-    })
+    match read_all() {
+        Ok(value) => Ok(Some(value)),
+        Err(Fault::TooLarge) => Ok(None),
+        Err(Fault::Syntax(error)) => Err(format!("not JSON: {}", error.description(&reader))),
+        Err(Fault::TooDeep) => Err(format!("the JSON nests deeper than {MAX_DEPTH} levels")),
+    }
 }
 
 enum Fault {

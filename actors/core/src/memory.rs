@@ -14,6 +14,8 @@ fn divisor(read: &dyn Fn(&Path) -> String) -> usize {
     let number = |text: &str| text.split_whitespace().next()?.parse::<u64>().ok();
     let kib = read(Path::new("/proc/meminfo")).strip_prefix("MemTotal:").and_then(number);
     let mut bytes = kib.map_or(u64::MAX, |kib| kib << 10);
+    let data_limit = |limits: String| number(limits.split_once("Max data size")?.1);
+    bytes = bytes.min(data_limit(read(Path::new("/proc/self/limits"))).unwrap_or(bytes));
     for line in read(Path::new("/proc/self/cgroup")).lines() {
         let (mount, files, group): (_, &[_], _) = match line.split_once(":/") {
             Some(("0:", group)) => ("/sys/fs/cgroup", &["memory.max", "memory.high"], group),
@@ -62,6 +64,9 @@ mod tests {
         let of_kib = |kib: u64| divisor_with(&[("/proc/meminfo", &format!("MemTotal:  {kib} kB\nMemFree:  1 kB\n"))]);
         assert_eq!([39_392, 110_000, 240_000, 24_000_000].map(of_kib), [16, 4, 1, 1]);
         assert_eq!(divisor_with(&[]), 1);
+        let of_limit =
+            |soft| divisor_with(&[("/proc/self/limits", &format!("Max data size  {soft}  unlimited  bytes\n"))]);
+        assert_eq!(["64000000", "unlimited"].map(of_limit), [16, 1]);
     }
 
     #[test]

@@ -18,6 +18,10 @@ impl Default for Room {
 }
 
 impl Room {
+    pub fn of(bytes: usize) -> Self {
+        Self(bytes)
+    }
+
     pub fn take_collection(&mut self) -> Result<(), NoRoom> {
         self.take(COLLECTION_BYTES)
     }

@@ -19,7 +19,7 @@ pub use weirgate_net::tls::Tls;
 /// For `tests/fuzz`.
 #[doc(hidden)]
 pub mod parsers {
-    pub use crate::envelope::format::{Block, Frame, Load, Packed, read_block};
+    pub use crate::envelope::format::{Block, Envelope, Frame, Load, Packed, read_block};
     pub use crate::frame::{Header, PublishHead, Reason, Welcome, read_properties, take_properties, take_topic_and_id};
 }
 

@@ -108,3 +108,16 @@ fn too_many_keys_or_names_are_refused() {
         assert_refused(&agent, 2 * most, words);
     }
 }
+
+#[test]
+fn a_state_that_is_full_refuses_further_keys_and_goes_on_with_those_that_it_has() {
+    const KEYS: usize = 700;
+    let source = "input: { type: file_in, paths: [in], follow: false }";
+    let mut agent = agent_with(&format!("{source}\n  step: {{ from: input, type: deadband, key: 'this[:3]' }}"));
+    let lines = (0..KEYS).map(|key| format!("{key:03}{}\n", "a".repeat(100_000)));
+    agent.write("in", String::from_iter(lines) + "000 has changed\n");
+    run_capped(&mut agent);
+    let kept = agent.lines("passed").len() - 1;
+    assert!((12 * MIB..16 * MIB).contains(&(kept * 100_000)), "{kept}");
+    assert_refused(&agent, KEYS - kept, "over 12 MiB");
+}

@@ -2,6 +2,8 @@
 
 mod commands;
 mod content;
+#[cfg(all(feature = "extensions", feature = "processing"))]
+mod extensions;
 mod files;
 mod network;
 
@@ -23,7 +25,7 @@ fn capped(agent: &Agent, arguments: &[&str]) -> Command {
 
 /// Runs a job to its end, which must be a success.
 #[track_caller]
-fn run_capped(agent: &mut Agent) {
+pub fn run_capped(agent: &mut Agent) {
     let command = capped(agent, &["run"]);
     let stat = format!("/proc/{}/stat", agent.spawn(command).pid());
     wait_while_it_moves("the job ends", || {

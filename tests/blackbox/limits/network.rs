@@ -1,11 +1,15 @@
 //! What senders and callers bring.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, UdpSocket};
+
+use weirgate_mqtt::parsers::{Envelope, Frame, Load, Packed};
 
 use super::content::gzip_of_spaces;
 use super::*;
-use crate::support::{MockBroker, PATIENCE, Packet, Publish, curl, free_port, message, wait_for_port, wait_until};
+use crate::support::{
+    MockBroker, PATIENCE, Packet, Packets, Publish, curl, free_port, message, wait_for_port, wait_until,
+};
 
 fn start(source: &str, settings: &str) -> Agent {
     let mut agent = agent_with(&format!("step: {{ type: {source} }}"));
@@ -35,18 +39,64 @@ fn wait_for_outcomes(agent: &Agent, passed: usize, refused: usize) {
     });
 }
 
-#[test]
-fn an_mqtt_message_that_is_too_large_is_refused() {
+/// The link must be kept for as long as the agent.
+fn sent_over_mqtt(payloads: impl IntoIterator<Item = Vec<u8>>) -> (Agent, Packets) {
     let broker = MockBroker::new();
     let agent = start(&format!("mqtt_in, url: '{}', topics: [s]", broker.url()), "{}");
     let mut packets = broker.welcome(false, &[]);
     let grant = packets.suback(1);
     packets.send_bytes(&grant);
-    for (pkid, size) in (1..).zip([8 * MIB + 1, HUGE, 1]) {
-        packets.send(Packet::Publish(Publish { pkid, ..message("s", vec![b'a'; size]) }));
+    for (pkid, payload) in (1..).zip(payloads) {
+        packets.send(Packet::Publish(Publish { pkid, ..message("s", payload) }));
     }
+    (agent, packets)
+}
+
+#[test]
+fn an_mqtt_message_that_is_too_large_is_refused() {
+    let (agent, _link) = sent_over_mqtt([8 * MIB + 1, HUGE, 1].map(|size| vec![b'a'; size]));
     wait_for_outcomes(&agent, 1, 2);
     assert_refused(&agent, 2, "8 MiB");
+}
+
+/// It has so many empty records, and is padded to at least `size` before it is deflated.
+fn envelope(records: usize, size: usize, is_deflated: bool) -> Vec<u8> {
+    let (zeros, steps, no_attributes) = (vec![0_u8; records], vec![1_u8; records], vec![Vec::<u8>::new()]);
+    let counted_up = vec![1_i64; records];
+    let columns = (&steps, &zeros, &counted_up, &zeros, &zeros, &zeros, no_attributes);
+    let (mut block, mut room) = (weirgate::core::stored::write(Vec::new(), &columns), Vec::new());
+    block.resize(size.max(block.len()), 0);
+    let load = Load::Records(if is_deflated { Packed::of(&block, &mut room) } else { Packed::plain(&block) });
+    Frame::Envelope(Envelope { sender: "gw", sink: "up", pass: [0; 8], number: 0, load }).write()
+}
+
+#[test]
+fn an_envelope_that_is_too_large_or_has_too_many_records_is_refused() {
+    let too_large = [(128 * KIB + 1, false), (7 * MIB, false), (128 * KIB + 1, true), (HUGE, true)];
+    let too_large = too_large.map(|(size, is_deflated)| envelope(1, size, is_deflated));
+    let too_many = [2049, 21_000].map(|records| envelope(records, 0, true));
+    let (agent, _link) = sent_over_mqtt(too_large.into_iter().chain(too_many).chain([envelope(2048, 128 * KIB, true)]));
+    wait_for_outcomes(&agent, 2048, 0);
+    let refusals = ["more than 128 KiB", "more than 2048 records"].map(|words| {
+        let errors = agent.processor("step")["errors"].as_array().unwrap().clone();
+        errors.iter().find(|it| it["message"].as_str().unwrap().contains(words)).map(|it| it["count"].clone())
+    });
+    assert_eq!(refusals, [Some(4.into()), Some(2.into())]);
+}
+
+#[test]
+fn datagrams_that_a_stopped_flow_has_no_room_for_are_shed_and_counted() {
+    // The first is more than the agent could hold. The second is the most frames that it holds.
+    for (size, count) in [(8 * KIB, HUGE / (8 * KIB)), (1, 80_000)] {
+        let (agent, port) = listening("socket_in");
+        assert_eq!(agent.cli(&["stop", "step"]).code, Some(0));
+        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        (0..count).for_each(|_| _ = socket.send_to(&vec![b'a'; size], ("127.0.0.1", port)).unwrap());
+        assert_eq!(agent.cli(&["start", "step"]).code, Some(0));
+        let shed = || agent.processor("step")["counters"]["shed"].as_u64().unwrap_or_default() as usize;
+        wait_until("each is passed on or counted", || shed() + agent.lines("passed").len() == count);
+        assert!(shed() > 0);
+    }
 }
 
 #[test]

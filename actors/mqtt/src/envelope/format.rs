@@ -128,7 +128,7 @@ impl<'a> Packed<'a> {
             true => _ = DeflateDecoder::new(self.bytes).take(MAX_UNPACKED as u64 + 1).read_to_end(&mut plain)?,
             false => plain.extend_from_slice(self.bytes),
         }
-        ensure!(plain.len() <= MAX_UNPACKED, "it unpacks to more than {MAX_UNPACKED} bytes");
+        ensure!(plain.len() <= MAX_UNPACKED, "it unpacks to more than {} KiB", MAX_UNPACKED >> 10);
         Ok(plain.into())
     }
 }
@@ -246,7 +246,8 @@ pub fn read_block(packed: &Packed, adorn: impl Fn(&mut Map)) -> Result<Vec<(u64,
     let Columns { offsets, epochs, counters, microseconds, attributes, lengths, attribute_sets } = columns;
     let counts = [epochs.len(), counters.len(), microseconds.len(), attributes.len(), lengths.len()];
     let is_sound = counts == [offsets.len(); 5] && attribute_sets.len() <= offsets.len();
-    ensure!(is_sound && offsets.len() <= BATCH_RECORDS, "its columns do not agree, or are too long");
+    ensure!(is_sound, "its columns do not agree");
+    ensure!(offsets.len() <= BATCH_RECORDS, "it has more than {BATCH_RECORDS} records");
     let mut sets = attribute_sets.into_iter().map(read_attributes).collect::<Result<Vec<_>>>()?;
     sets.iter_mut().for_each(adorn);
     let (mut offset, mut id, mut micros) = (0_u64, RecordId::default(), 0_i64);

@@ -3,8 +3,9 @@
 mod exec;
 mod wasm;
 
+use weirgate_core::room::Room;
 use weirgate_core::settings::{Description, Emits, Objections};
-use weirgate_core::{ByteSize, Content, Map, Port, Record, Session, Text};
+use weirgate_core::{ByteSize, Content, Map, Port, Record, Session, Text, Value, json};
 
 /// What an extension may be given as one record, and may emit for one.
 const MAX_BYTES: ByteSize = ByteSize(8 << 20);
@@ -35,6 +36,15 @@ fn check_ports(ports: &[String], objections: &mut Objections) {
 /// Only the extension knows whether what it emits has fields, so `check` must not rule that out.
 fn description(ports: &[String]) -> Description {
     Description { ports: ports.iter().map(Text::new).collect(), emits: Emits::Parsed, ..Description::default() }
+}
+
+fn too_much() -> String {
+    format!("it emitted over {MAX_BYTES} or {MAX_EMITTED} records for one")
+}
+
+/// Gives nothing for JSON whose values are [too much](too_much), before they fill the memory.
+fn parse_emitted(text: &[u8]) -> Result<Option<Value>, String> {
+    json::parse_within(text, Room::of(MAX_BYTES.0 as usize))
 }
 
 /// One record that an extension emits.
@@ -69,7 +79,7 @@ impl Answer {
     fn add(&mut self, emission: Emission, ports: &[String]) -> Result<(), String> {
         self.bytes += emission.content.as_ref().map_or(0, Content::size) + emission.attributes.size() as u64;
         if self.bytes > MAX_BYTES.0 || self.emissions.len() == MAX_EMITTED {
-            return Err(format!("it emitted over {MAX_BYTES} or {MAX_EMITTED} records for one"));
+            return Err(too_much());
         }
         if ports.is_empty() {
             return Err("it emitted a record, and has no `ports`".into());

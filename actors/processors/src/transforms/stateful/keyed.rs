@@ -1,6 +1,6 @@
 //! Runs a rule for each key, with its timer, and stores what the rule remembers.
 //!
-//! - Each key is one entry of the state, written when it has changed. With many keys, it is decoded only while in use.
+//! - Each key is one entry of the state, written when it has changed. In a large state, it is decoded only while in use.
 //! - What fell due before a record was received is done before that record is taken.
 //! - The number of keys is capped. Those that can be spared make room, longest unseen first.
 //! - When the settings change shape, what the old ones gathered is flushed as they would have done it.
@@ -10,16 +10,25 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use weirgate_core::memory::fitted;
+use weirgate_core::session::MAX_STATE_BYTES;
 use weirgate_core::stored::Stored;
-use weirgate_core::{Holding, Map, Moment, Progress, Record, Session, Timestamp, Transform};
+use weirgate_core::{ByteSize, Holding, Map, Moment, Progress, Record, Session, Timestamp, Transform};
 
 use super::rule::{Name, Rule, Turn, Worth, decode, encode};
 
 const SHAPE: &str = "shape";
 /// The id of the key that waits for the first record of all.
 const NOBODY: u128 = u128::MAX;
-/// Up to this many keys stay decoded between sessions.
+/// Keys stay decoded between sessions while there are no more than these, of no more bytes than these.
 const DECODED_KEYS: usize = 1024;
+const DECODED_BYTES: usize = 2 << 20;
+
+/// The rest is kept for the keys that it has, since past the limit each record costs a reopening.
+fn state_for_new_keys() -> usize {
+    const ON_A_SMALL_MACHINE: usize = 12 << 20;
+    fitted(MAX_STATE_BYTES / 16 * 15).max(ON_A_SMALL_MACHINE)
+}
 
 #[derive(Default, Serialize, Deserialize)]
 struct Contents<M> {
@@ -59,6 +68,8 @@ pub struct Keyed<R: Rule> {
     next_name: Name,
     timers: BTreeSet<(Moment, u128)>,
     changed: Vec<u128>,
+    /// What those took in the state before.
+    changed_bytes: usize,
     /// The names of entries that are gone, and still in the state.
     removed: Vec<Name>,
     /// What a flush has still to visit, the next one last.
@@ -101,6 +112,7 @@ impl<R: Rule> Transform for Keyed<R> {
             next_name,
             timers,
             changed,
+            changed_bytes: 0,
             removed,
             unflushed,
             visits: 0,
@@ -194,7 +206,9 @@ impl<R: Rule> Keyed<R> {
     }
 
     fn has_done_a_batch(&self, session: &mut Session) -> bool {
-        self.changed.len() as u64 >= session.context().batch.records || session.has_emitted_a_batch()
+        self.changed.len() as u64 >= session.context().batch.records
+            || self.changed_bytes > DECODED_BYTES
+            || session.has_emitted_a_batch()
     }
 
     fn longest_unseen_first(&self) -> Vec<u128> {
@@ -209,6 +223,10 @@ impl<R: Rule> Keyed<R> {
         let id = self.rule.grouping().0.id(record)?;
         if self.entries.contains_key(&id) {
             return Ok(id);
+        }
+        if session.state().size() > state_for_new_keys() {
+            let room = ByteSize(state_for_new_keys() as u64);
+            return Err(format!("the processor's state has over {room}, so it takes no further key"));
         }
         let (labels, most) = (self.rule.grouping().0.labels(record)?, self.rule.grouping().1.get() as usize);
         let memory = self.remove(NOBODY).map(|mut entry| std::mem::take(&mut entry.contents(session).memory));
@@ -250,6 +268,7 @@ impl<R: Rule> Keyed<R> {
         entry.seen = self.visits;
         if !std::mem::replace(&mut entry.is_changed, true) {
             self.changed.push(id);
+            self.changed_bytes += session.state().get(&name.text()).map_or(0, |stored| stored.len());
         }
         // A timer that is only put off stays where it is until it comes up.
         if entry.due.is_some_and(|due| entry.timer.is_none_or(|timer| due < timer)) {
@@ -297,6 +316,7 @@ impl<R: Rule> Keyed<R> {
 
     fn store(&mut self, session: &mut Session) {
         let (mut has_stored, are_many) = (false, self.entries.len() > DECODED_KEYS);
+        self.changed_bytes = 0;
         for id in std::mem::take(&mut self.changed) {
             match self.entries.get_mut(&id).filter(|entry| entry.is_changed) {
                 Some(entry) if entry.worth == Worth::Nothing => _ = self.remove(id),
@@ -304,7 +324,7 @@ impl<R: Rule> Keyed<R> {
                     let (name, contents) = (entry.name, entry.contents(session));
                     R::store_pages(&mut contents.memory, name, session);
                     session.set_state(&name.text(), encode(contents));
-                    entry.contents.take_if(|_| are_many);
+                    entry.contents.take_if(|_| are_many || session.state().size() > DECODED_BYTES);
                     (entry.is_changed, has_stored) = (false, true);
                 }
                 None => {}

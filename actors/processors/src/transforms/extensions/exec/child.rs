@@ -7,7 +7,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use crate::process::Process;
-use crate::transforms::extensions::MAX_BYTES;
+use crate::transforms::extensions::{MAX_BYTES, too_much};
 
 /// Base64 and escapes make a line longer than its content.
 const MAX_LINE: u64 = 2 * MAX_BYTES.0;
@@ -48,7 +48,7 @@ impl Child {
         }
         match self.line.last() {
             Some(b'\n') => Ok(std::mem::take(&mut self.line)),
-            _ if self.line.len() as u64 == MAX_LINE => Err("it wrote a line that is too long".into()),
+            _ if self.line.len() as u64 == MAX_LINE => Err(too_much()),
             _ => Err(self.process.ending().await.0),
         }
     }

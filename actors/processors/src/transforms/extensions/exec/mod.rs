@@ -173,7 +173,7 @@ impl Exec {
                 }
             };
             held += line.len() as u64;
-            if held > 8 * MAX_BYTES.0 {
+            if held > 3 * MAX_BYTES.0 {
                 return Err("it emitted too much without an ack for its oldest record".into());
             }
             self.take_reply(&line, done)?;

@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use weirgate_core::{Content, Record, Value, json};
 
-use crate::transforms::extensions::{Emission, MAX_BYTES};
+use crate::transforms::extensions::{Emission, MAX_BYTES, parse_emitted, too_much};
 
 /// Appends the line for one record.
 pub fn write_request(record: &Record, out: &mut Vec<u8>) -> Result<(), String> {
@@ -44,7 +44,8 @@ pub fn read_reply(line: &[u8], ports: &[String]) -> Result<Option<(Value, Reply)
             String::from_utf8_lossy(line).trim()
         )
     };
-    let Ok(Value::Map(reply)) = json::parse(line) else { return Err(stray()) };
+    let reply = parse_emitted(line).map_err(|_| stray())?.ok_or_else(too_much)?;
+    let Value::Map(reply) = reply else { return Err(stray()) };
     if let Some(id) = reply.get("ack") {
         return Ok(Some((id.clone(), Reply::Ack)));
     }

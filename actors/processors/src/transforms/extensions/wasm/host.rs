@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use wasmi::{Caller, Engine, Error, Linker, Memory, StoreLimits, TrapCode};
-use weirgate_core::{Content, Monitor, Record, Value, json};
+use weirgate_core::{Content, Monitor, Record, Value};
 
 use super::WasmSettings;
-use crate::transforms::extensions::{Answer, Emission, MAX_BYTES};
+use crate::transforms::extensions::{Answer, Emission, MAX_BYTES, parse_emitted, too_much};
 
 pub const MODULE: &str = "weirgate";
 /// What a call costs, besides one for each byte that it moves. Calls would otherwise be a way round the fuel.
@@ -124,8 +124,9 @@ pub fn linker(engine: &Engine) -> Result<Linker<Host>, wasmi::errors::LinkerErro
         call.data_mut().emit(Some(bytes.into()))
     })?;
     linker.func_wrap(MODULE, "emit_json", |mut call: Call, address: u32, length: u32| {
-        let value = json::parse(span(&mut call, address, length)?);
-        call.data_mut().emit(Some(value.map_err(|error| Error::new(format!("what it emitted is {error}")))?.into()))
+        let value = parse_emitted(span(&mut call, address, length)?);
+        let value = value.map_err(|error| Error::new(format!("what it emitted is {error}")))?;
+        call.data_mut().emit(Some(value.ok_or_else(|| Error::new(too_much()))?.into()))
     })?;
     linker.func_wrap(MODULE, "pass", |mut call: Call| call.data_mut().emit(None))?;
     linker.func_wrap(MODULE, "fail", |mut call: Call, address: u32, length: u32| {
