@@ -144,11 +144,27 @@ impl Node {
         Ok(true)
     }
 
+    /// It is apart from the heartbeats, since the store's thread may hang in a dead disk.
+    pub(super) async fn watch_disk(self: Rc<Self>) {
+        let (node, mut failing_since) = (&*self, None);
+        let look = async |view: Rc<View>| {
+            let (began, patience) = (Instant::now(), view.session.client.session_timeout());
+            let problem = match timeout(patience, node.store.report()).await {
+                Ok(report) => report.map_or_else(|error| Some(format!("{error:#}")), |report| report.problem),
+                Err(_) => Some("the disk does not answer".into()),
+            };
+            failing_since = problem.as_ref().map(|_| failing_since.unwrap_or(began));
+            let lasting = problem.filter(|_| failing_since.is_some_and(|since| since.elapsed() >= patience));
+            node.cluster.announce(|own| own.disk_fault = lasting.map(|why| format!("cannot store records: {why}")));
+            Ok(())
+        };
+        self.cluster.at_each_view(look).await;
+    }
+
     async fn see_to_primary(self: &Rc<Self>, view: &View, lease_end: Duration) -> Result<()> {
         let (session, own) = (&view.session, self.cluster.presence.borrow().clone());
-        // A flow that no node can run must not leave the sources with no primary.
-        let is_fit =
-            own.offload.is_none() && (own.refusal.is_none() || view.working().all(|(_, it)| it.refusal.is_some()));
+        let mut others = view.working().filter(|(id, _)| *id != self.cluster.id());
+        let is_fit = own.offload.is_none() && others.all(|(_, other)| own.handicap() <= other.handicap());
         let is_connected = view.roster.get(self.cluster.id()).is_some_and(|(entry, _)| entry.is_connected);
         let mut writer = session.client.new_multi_writer();
         match view.primary {

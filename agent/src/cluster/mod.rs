@@ -159,6 +159,7 @@ impl Participation {
         });
         let tasks = vec![
             Task::spawn(node.clone().attend()),
+            Task::spawn(node.clone().watch_disk()),
             Task::spawn(node.clone().follow_flow()),
             Task::spawn(node.clone().read_mail()),
             Task::spawn(node.clone().look_after_absent_nodes()),

@@ -176,6 +176,12 @@ impl Node {
             sleep(pace).await;
             Rc::ptr_eq(flow, &self.flows.running())
         };
+        // While the disk fails, a state includes the commit that is in doubt, and the queues lack its records.
+        while self.store.report().await?.problem.is_some() {
+            if !stays().await {
+                return Ok(false);
+            }
+        }
         for step in flow.plan.downstream(source, |_| true).into_iter().filter(|step| step.role.has_queue()) {
             let end = self.queue_of(step).await?.end;
             while self.queue_of(step).await.map(|queue| queue.end - queue.records)? < end {

@@ -22,9 +22,18 @@ pub struct Presence {
     pub flow_version: u64,
     /// Why it does not run the cluster's flow.
     pub refusal: Option<String>,
+    /// Why it has been unable to store records for a whole time-out.
+    pub disk_fault: Option<String>,
     pub offload: Option<Offload>,
     /// By source.
     pub seats: BTreeMap<Text, Seat>,
+}
+
+impl Presence {
+    /// Only a node with the least of all may be primary. So there is one even where each has some.
+    pub fn handicap(&self) -> (bool, bool) {
+        (self.disk_fault.is_some(), self.refusal.is_some())
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -111,7 +120,7 @@ impl View {
             primary: has(self.primary),
             coordinator: has(self.coordinator),
             flow_version: presence.map(|it| it.flow_version),
-            problem: hindrance.or_else(|| presence?.refusal.clone()),
+            problem: hindrance.or_else(|| presence?.disk_fault.clone()).or_else(|| presence?.refusal.clone()),
         }
     }
 }
@@ -161,7 +170,7 @@ pub struct NodeSummary {
     pub primary: bool,
     pub coordinator: bool,
     pub flow_version: Option<u64>,
-    /// Why it does not run the cluster's flow, or cannot go on offloading.
+    /// Why it does not run the cluster's flow, cannot store records, or cannot go on offloading.
     pub problem: Option<String>,
 }
 

@@ -8,10 +8,11 @@ mod flows;
 mod measures;
 mod offload;
 mod outages;
+mod primacy;
 mod sharing;
 mod takeover;
 mod views;
-mod zookeeper;
+pub mod zookeeper;
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};

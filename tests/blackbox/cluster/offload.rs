@@ -27,7 +27,10 @@ fn an_offload_loses_nothing_though_either_side_is_killed() {
     leaving.agent.write("big.new", format!("{{\"n\":{},\"x\":\"{}\"}}", LINES + 2, noise(1, 3 << 20)[0]));
     std::fs::rename(leaving.agent.path("big.new"), leaving.agent.path("big.json")).unwrap();
     plant.publish(LINES + 3..=LINES + 92);
-    wait_until("all is queued", || leaving.queued("out") == LINES + 31 && leaving.taken("pile") == 1);
+    wait_until("all is queued", || {
+        let queued: u64 = plant.nodes.iter().map(|node| node.queued("out")).sum();
+        queued >= LINES + 91 && leaving.queued("dead_letters") == 1 && leaving.taken("pile") == 1
+    });
 
     plant.nodes[1].is_refused(&["cluster", "offload", "aa"], "did you mean `a`");
     plant.nodes[1].succeed(&["cluster", "offload", "a", "--no-wait"]);

@@ -83,12 +83,20 @@ impl ZooKeeper {
         })
     }
 
+    /// Does `work` as the agents' user, once the server answers.
+    pub fn with_client<T>(&self, work: impl AsyncFnOnce(&Client) -> anyhow::Result<T>) -> T {
+        let (system, address) = (actix::System::new(), format!("127.0.0.1:{}", self.port));
+        self.figure("Mode");
+        let connect = || {
+            let connector = Client::connector().with_sasl(SaslOptions::digest_md5("weirgate", PASSWORD));
+            system.block_on(connector.with_session_timeout(PATIENCE).connect(&address)).ok()
+        };
+        system.block_on(work(&wait_for("ZooKeeper takes a client", connect))).unwrap()
+    }
+
     /// Waits until a position has been written in a later transaction than `after`, and gives that.
     pub fn wait_for_position(&self, after: i64) -> i64 {
-        let wait = async || {
-            let login = SaslOptions::digest_md5("weirgate", PASSWORD);
-            let client =
-                Client::connector().with_sasl(login).connect(&format!("127.0.0.1:{}", self.port)).await.ok()?;
+        let wait = async |client: &Client| {
             for _ in 0..20 {
                 for name in client.list_children("/weirgate/plant/positions").await.ok()? {
                     let written = client.check_stat(&format!("/weirgate/plant/positions/{name}")).await.ok()??.mzxid;
@@ -100,6 +108,6 @@ impl ZooKeeper {
             }
             None
         };
-        wait_for("a position is written", || actix::System::new().block_on(wait()))
+        wait_for("a position is written", || self.with_client(async |client| Ok(wait(client).await)))
     }
 }
