@@ -1,13 +1,15 @@
 //! The source that reads what a program prints.
 
-use std::pin::Pin;
+use std::cell::Cell;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 use weirgate_core::settings::{Description, Emits, Objections, Program};
 use weirgate_core::{ByteSize, Map, Period, Progress, Session, Settings, Source};
 use weirgate_net::{Trouble, backoff};
@@ -46,7 +48,7 @@ pub struct ExecInSettings {
     /// What makes a record.
     #[serde(default)]
     format: Format,
-    /// A run that takes longer is killed. By default a minute on a schedule, and otherwise no limit.
+    /// A run that takes longer is killed, not counting the time that it is held back. By default a minute on a schedule, and otherwise no limit.
     timeout: Option<Period>,
     /// A longer record becomes a dead letter that holds its start.
     #[serde(default = "default_max_frame")]
@@ -100,7 +102,10 @@ pub struct ExecIn {
     settings: Arc<ExecInSettings>,
     ticker: Ticker,
     /// It advances only while the source is read from, which holds the program back.
-    run: Option<(Run, Instant)>,
+    run: Option<Run>,
+    /// When the run began, put off by the time that it has been held back.
+    began: Rc<Cell<Instant>>,
+    last_read: Instant,
     has_run: bool,
     restarts: u32,
     trouble: Trouble,
@@ -115,12 +120,14 @@ impl Source for ExecIn {
         let (ticker, trouble) = (settings.when().ticker()?, Trouble::new(&session.context().monitor));
         let done_in = session.state().get(DONE_IN).filter(|_| session.context().is_job);
         let has_run = done_in.is_some_and(|run| *run == session.context().run.to_string());
-        Ok(Self { settings, ticker, run: None, has_run, restarts: 0, trouble, intake })
+        let (began, last_read) = (Rc::new(Cell::new(Instant::now())), Instant::now());
+        Ok(Self { settings, ticker, run: None, began, last_read, has_run, restarts: 0, trouble, intake })
     }
 
     async fn read(&mut self, session: &mut Session) -> Result<Progress> {
+        self.began.update(|began| began + self.last_read.elapsed());
         while self.intake.is_empty() {
-            let Some((run, began)) = &mut self.run else {
+            let Some(run) = &mut self.run else {
                 if self.settings.once && self.has_run {
                     if session.context().is_job {
                         session.set_state(DONE_IN, session.context().run.to_string());
@@ -130,7 +137,8 @@ impl Source for ExecIn {
                 if !self.ticker.tick(session).await? && self.has_run {
                     sleep(backoff(self.restarts + 2, LONGEST_BACKOFF)).await;
                 }
-                self.run = Some((Box::pin(run(self.settings.clone(), self.intake.feeder.clone())), Instant::now()));
+                self.began.set(Instant::now());
+                self.run = Some(Box::pin(run(self.settings.clone(), self.intake.feeder.clone(), self.began.clone())));
                 continue;
             };
             let may_be_steady = self.restarts > 0 && !self.settings.when().is_set();
@@ -142,18 +150,19 @@ impl Source for ExecIn {
                     self.trouble.set(ending.err());
                     (self.run, self.has_run, self.restarts) = (None, true, self.restarts.saturating_add(1));
                 }
-                () = tokio::time::sleep_until(*began + STEADY), if may_be_steady => {
+                () = tokio::time::sleep_until(self.began.get() + STEADY), if may_be_steady => {
                     self.restarts = 0;
                     self.trouble.set(None);
                 }
             }
         }
         self.intake.read(session).await;
+        self.last_read = Instant::now();
         Ok(Progress::More)
     }
 }
 
-async fn run(settings: Arc<ExecInSettings>, feeder: Arc<Feeder>) -> Result<(), String> {
+async fn run(settings: Arc<ExecInSettings>, feeder: Arc<Feeder>, began: Rc<Cell<Instant>>) -> Result<(), String> {
     let ExecInSettings { program: Program(program), args, format, max_frame, .. } = &*settings;
     let mut framer = Framer::new(if *format == Format::Whole { Rule::Whole } else { Rule::Lines }, *max_frame);
     let to_its_end = async {
@@ -165,7 +174,14 @@ async fn run(settings: Arc<ExecInSettings>, feeder: Arc<Feeder>) -> Result<(), S
     };
     let ending = match settings.timeout.or(settings.when().is_set().then_some(DEFAULT_TIMEOUT)) {
         Some(limit) => {
-            timeout(limit.0, to_its_end).await.unwrap_or_else(|_| Err(format!("it was killed after {limit}")))
+            let mut to_its_end = pin!(to_its_end);
+            loop {
+                match timeout_at(began.get() + limit.0, &mut to_its_end).await {
+                    Ok(ending) => break ending,
+                    Err(_) if began.get().elapsed() >= limit.0 => break Err(format!("it was killed after {limit}")),
+                    Err(_) => {}
+                }
+            }
         }
         None => to_its_end.await,
     };

@@ -44,7 +44,14 @@ fn a_run_that_hangs_is_killed_with_all_that_it_started() {
     let mut agent = shell("sleep 600 & echo $!; wait", "every: 1h, timeout: 2s");
     let stat = format!("/proc/{}/stat", printed(agent.start(), 1)[0]);
     wait_until("the child is gone", || std::fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z")));
-    assert!(agent.log().contains("it was killed after 2s"));
+    wait_until("that is reported", || agent.log().contains("it was killed after 2s"));
+}
+
+#[test]
+fn the_time_for_which_a_program_is_held_back_does_not_count_against_it() {
+    let mut agent = shell("yes $(printf %050000d 0) | head -n 100", "once: true, timeout: 4s");
+    agent.append("flow.yaml", "\nlimits: { records_per_second: 15 }");
+    assert_eq!((agent.run_job().lines("stdout").len(), agent.dead_letters().len()), (100, 0));
 }
 
 #[test]

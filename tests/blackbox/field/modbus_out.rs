@@ -73,7 +73,15 @@ fn last_nights_setpoint_is_not_written_at_dawn() {
     agent.start();
     wait_until("it has expired", || counter(&agent, "output", "expired") == 1);
     units.restart(&json!({ "1": unit() }));
-    agent.append("setpoints", "{\"v\":2}\n");
+    // On a slow machine the next can expire too.
+    let mut sent = 0;
+    wait_until("a fresh one is taken", || {
+        if sent < counter(&agent, "output", "expired") {
+            agent.append("setpoints", "{\"v\":2}\n");
+            sent += 1;
+        }
+        !printed(&agent, 0).is_empty()
+    });
     assert_eq!(printed(&agent, 1), [r#"{"v":2}"#]);
     assert!(units.seen("write").iter().all(|write| write == "1 f6 10 [2]"));
     assert!(refusal(&writing(&units, "fields: { v: { address: 10 } }")).contains("`max_age` is missing"));

@@ -14,8 +14,10 @@ fn greet(agent: &Agent, cable: &Cable, frame: &str) {
     });
 }
 
+/// An agent that was kept from running hears no silence between one greeting and what follows it.
 fn after_greetings(agent: &Agent) -> Vec<String> {
-    printed(agent, 0).into_iter().filter(|line| line != "hello").collect()
+    let rest = |line: &String| line.trim_start_matches("hello").to_owned();
+    printed(agent, 0).iter().map(rest).filter(|rest| !rest.is_empty()).collect()
 }
 
 #[test]

@@ -33,8 +33,10 @@ use crate::{BUFFER_BYTES, CONTENT_TYPE, header_text};
 
 /// How long a sender may be silent, within a request or between two.
 const SENDER_PATIENCE: Duration = Duration::from_secs(30);
-/// A commit that takes longer is waiting for room.
-const COMMIT_PATIENCE: Duration = Duration::from_secs(3);
+/// Behind a commit that takes longer, new requests are refused.
+const STALLED_AFTER: Duration = Duration::from_secs(3);
+/// A request that the flow has taken gets longer: a slow card may yet store it, and its sender would then repeat it.
+const COMMIT_PATIENCE: Duration = Duration::from_secs(10);
 /// Closing a socket with unread input resets it, which can cost the sender the refusal that it was given.
 const LINGER: Duration = Duration::from_secs(2);
 /// Refusals are all counted, and one is logged this often.
@@ -191,7 +193,7 @@ impl Desk {
         if request.method != Method::POST && request.method != Method::PUT {
             return Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, "only POST and PUT are taken".into()));
         }
-        let is_stalled = self.uncommitted.borrow().front().is_some_and(|made| made.elapsed() >= COMMIT_PATIENCE);
+        let is_stalled = self.uncommitted.borrow().front().is_some_and(|made| made.elapsed() >= STALLED_AFTER);
         if is_stalled { Err(Refusal::full()) } else { Ok(()) }
     }
 

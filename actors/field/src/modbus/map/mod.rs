@@ -123,8 +123,7 @@ impl Kind {
             Self::Bool => (bits != 0).into(),
             Self::U16 | Self::U32 | Self::U64 => bits.into(),
             Self::I16 | Self::I32 | Self::I64 => ((bits << unused) as i64 >> unused).into(),
-            // By way of its shortest digits, or 230.1 would become 230.10000610351562.
-            Self::F32 => f32::from_bits(bits as u32).to_string().parse().unwrap_or(f64::NAN).into(),
+            Self::F32 => Value::from_f32(f32::from_bits(bits as u32)),
             Self::F64 => f64::from_bits(bits).into(),
             Self::Text => {
                 let bytes =
