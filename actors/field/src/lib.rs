@@ -5,6 +5,7 @@ mod exec_in;
 mod framing;
 mod host_metrics;
 mod intake;
+mod listener;
 pub mod modbus;
 mod pool;
 pub mod serial;

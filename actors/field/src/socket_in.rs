@@ -6,17 +6,17 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
-use weirgate_core::settings::{Description, Emits, Objections, Resource};
+use weirgate_core::settings::{Description, Emits, Objections};
 use weirgate_core::{ByteSize, Progress, Session, Settings, Source};
 use weirgate_net::tls::ServerTls;
 use weirgate_net::{Listen, Task, Trouble, backoff, dial};
 
 use crate::LONGEST_BACKOFF;
-use crate::datagrams::Datagrams;
 use crate::framing::{Framer, Rule};
 use crate::intake::{Feeder, Intake, sent_by};
+use crate::listener::{Listener, Ports, Protocol, default_max_connections};
 
 /// Makes a record of each line or frame on a TCP connection, and of each UDP datagram. It sets `attr.sender`.
 ///
@@ -45,19 +45,6 @@ pub struct SocketInSettings {
     max_connections: NonZeroU16,
 }
 
-pub fn default_max_connections() -> NonZeroU16 {
-    const { NonZeroU16::new(256).unwrap() }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Protocol {
-    Tcp,
-    Udp,
-    #[default]
-    Both,
-}
-
 #[derive(Clone)]
 struct Peer(String, u16);
 
@@ -69,63 +56,6 @@ impl FromStr for Peer {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (host, port) = dial::host_and_port(text)?;
         Ok(Self(host, port.ok_or("the port is missing\nwrite it like 192.168.1.30:4001")?))
-    }
-}
-
-/// How a source listens.
-pub struct Ports<'a> {
-    pub listen: Listen,
-    pub protocol: Protocol,
-    pub tls: Option<&'a ServerTls>,
-    pub max_frame: ByteSize,
-    pub max_connections: NonZeroU16,
-}
-
-impl Ports<'_> {
-    fn has_tcp(&self) -> bool {
-        self.protocol != Protocol::Udp
-    }
-
-    fn has_udp(&self) -> bool {
-        self.protocol != Protocol::Tcp && self.tls.is_none()
-    }
-
-    pub fn check(&self, objections: &mut Objections) {
-        if !self.has_tcp() && !self.has_udp() {
-            objections.error("tls", "TLS does not run over UDP", "remove `protocol` or `tls`");
-        }
-    }
-
-    pub fn resources(&self) -> Vec<Resource> {
-        let used = [("TCP", self.has_tcp()), ("UDP", self.has_udp())].into_iter().filter(|(_, is_used)| *is_used);
-        used.map(|(protocol, _)| self.listen.resource(protocol)).collect()
-    }
-
-    pub fn open(&self, rule: Rule, session: &Session) -> Result<Listener> {
-        let intake = Intake::new(self.listen.to_string(), session.context());
-        let (feeder, max_frame) = (intake.feeder.clone(), self.max_frame);
-        let datagrams = self.has_udp().then(|| Datagrams::receive(self.listen, max_frame, &feeder)).transpose()?;
-        let read = move |socket, sender| {
-            let (feeder, framer) = (feeder.clone(), Framer::new(rule.clone(), max_frame));
-            async move { _ = feeder.drain(socket, framer, sent_by(sender)).await }
-        };
-        let serve = || self.listen.serve(self.tls, self.max_connections.get().into(), &intake.feeder.monitor, read);
-        Ok(Listener { streams: self.has_tcp().then(serve).transpose()?, _datagrams: datagrams, intake })
-    }
-}
-
-/// The intake is dropped last, so that it counts all that the others have put into it.
-pub struct Listener {
-    streams: Option<Task>,
-    _datagrams: Option<Datagrams>,
-    pub intake: Intake,
-}
-
-impl Listener {
-    pub async fn close(mut self) {
-        if let Some(streams) = self.streams.take() {
-            streams.stop().await;
-        }
     }
 }
 
@@ -181,8 +111,8 @@ impl Source for SocketIn {
             return settings.ports().expect("it was checked").open(settings.rule(), session).map(Self);
         };
         let intake = Intake::new(dial::authority(&peer.0, peer.1), session.context());
-        let streams = Some(Task::spawn(follow(peer, settings, intake.feeder.clone())));
-        Ok(Self(Listener { streams, _datagrams: None, intake }))
+        let stream = Task::spawn(follow(peer, settings, intake.feeder.clone()));
+        Ok(Self(Listener::of_one(stream, intake)))
     }
 
     async fn read(&mut self, session: &mut Session) -> Result<Progress> {

@@ -18,7 +18,7 @@ use weirgate_net::tls::ServerTls;
 
 use self::parse::Parser;
 use crate::framing::Rule;
-use crate::socket_in::{Listener, Ports, Protocol, default_max_connections};
+use crate::listener::{Listener, Ports, Protocol, default_max_connections};
 
 /// Takes syslog messages of RFC 5424 and RFC 3164, over UDP and TCP. None is dropped for its form.
 ///
