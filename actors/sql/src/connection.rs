@@ -138,6 +138,7 @@ impl FromStr for Url {
             "sqlite" if rest.is_empty() || rest == ":memory:" => {
                 Err("this names no file\nwrite sqlite://line.db, or sqlite:///var/lib/line.db".into())
             }
+            "sqlite" if rest.contains('?') => Err("SQLite takes no options here\nwrite only the file's path".into()),
             "sqlite" => rest.parse().map(Self::Sqlite),
             "postgres" | "postgresql" if !cfg!(feature = "postgres") => lacks("postgres"),
             "mysql" | "mariadb" if !cfg!(feature = "mysql") => lacks("mysql"),

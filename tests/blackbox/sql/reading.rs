@@ -72,6 +72,26 @@ fn a_mistake_in_a_name_or_a_key_is_a_problem_that_names_it() {
 }
 
 #[test]
+fn an_address_or_a_condition_with_more_than_it_may_have_is_refused() {
+    let sqlite = Database::new(Brand::Sqlite);
+    for (flow, cause) in [
+        (sqlite.reading("table: t").replace("test.db", "test.db?mode=ro"), "takes no options"),
+        (sqlite.reading("table: t, where: WHERE id > 1"), "leave out `WHERE`"),
+    ] {
+        let ran = Agent::new(&flow).cli(&["check"]);
+        assert!(ran.code == Some(2) && ran.stderr.contains(cause), "{ran:?}");
+    }
+}
+
+#[test]
+fn text_that_sqlite_keeps_in_a_blob_column_is_copied_and_not_taken_for_base64() {
+    let sqlite = Database::new(Brand::Sqlite);
+    sqlite.run("CREATE TABLE t (raw BLOB); CREATE TABLE u (raw BLOB); INSERT INTO t VALUES ('test'), (7), (x'41')");
+    Agent::new(&copying(&sqlite, "table: t", &sqlite, "table: u")).run_job();
+    assert_eq!(sqlite.run("SELECT raw FROM u"), ["test", "7", "A"]);
+}
+
+#[test]
 fn a_reader_that_is_held_back_lets_sqlites_writers_through() {
     let (source, target) = (Database::new(Brand::Sqlite), Database::new(Brand::Sqlite));
     source.run(&format!("CREATE TABLE t AS SELECT n AS id, randomblob(200) AS raw FROM {}", source.numbers(5000)));

@@ -53,7 +53,14 @@ impl RowLimit {
                 ),
                 _ => format!("octet_length({name}) > {}", most.0),
             };
-            list.push(format!("CASE WHEN {is_over} THEN NULL ELSE {name} END AS {name}"));
+            let value = match (dialect, column.kind) {
+                // SQLite keeps text in a BLOB column, and `sql_out` would take that for Base64.
+                (Dialect::Sqlite, Kind::Binary) => {
+                    format!("iif(typeof({name}) = 'text', CAST({name} AS BLOB), {name})")
+                }
+                _ => name.clone(),
+            };
+            list.push(format!("CASE WHEN {is_over} THEN NULL ELSE {value} END AS {name}"));
             cases += &format!(" WHEN {is_over} THEN {at}");
         }
         let has_last_column = !cases.is_empty();

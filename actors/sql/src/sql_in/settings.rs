@@ -82,6 +82,12 @@ impl Settings for SqlInSettings {
             }
             _ => {}
         }
+        let condition = self.condition.as_deref().unwrap_or_default().trim();
+        if condition.ends_with(';')
+            || condition.split_whitespace().next().is_some_and(|it| it.eq_ignore_ascii_case("where"))
+        {
+            objections.error("where", "this is more than a condition", "leave out `WHERE` and `;`");
+        }
         if self.channels() > MAX_CHANNELS {
             objections.error("channels", format!("the limit is {MAX_CHANNELS}"), "one for each core is enough");
         }
