@@ -10,7 +10,9 @@ use crate::process::Process;
 use crate::transforms::extensions::{MAX_BYTES, too_much};
 
 /// Base64 and escapes make a line longer than its content.
-const MAX_LINE: u64 = 2 * MAX_BYTES.0;
+const MAX_LINE: usize = 2 * MAX_BYTES.0 as usize;
+/// A line that is longer gets all its room at once, since doubling could take twice the limit.
+const LONG_LINE: usize = 256 << 10;
 
 pub struct Child {
     /// It is dropped first, which asks the program to end.
@@ -37,18 +39,27 @@ impl Child {
     /// Writes what is unsent while it waits, since the program may not read on until it has been read from.
     pub async fn next_line(&mut self) -> Result<Vec<u8>, String> {
         loop {
-            let mut output = (&mut self.output).take(MAX_LINE - self.line.len() as u64);
+            let mut most = LONG_LINE;
+            if self.line.len() >= LONG_LINE {
+                self.line.reserve_exact(MAX_LINE - self.line.len());
+                most = MAX_LINE;
+            }
+            let mut output = (&mut self.output).take((most - self.line.len()) as u64);
             let (input, unsent) = (&mut self.input, &self.unsent);
             tokio::select! {
                 biased;
-                _ = output.read_until(b'\n', &mut self.line) => break,
+                _ = output.read_until(b'\n', &mut self.line) => {
+                    if most == MAX_LINE || self.line.len() < LONG_LINE || self.line.ends_with(b"\n") {
+                        break;
+                    }
+                }
                 // If it has stopped reading, its output will tell why.
                 written = input.write(unsent), if !unsent.is_empty() => drop(self.unsent.drain(..written.unwrap_or(self.unsent.len()))),
             }
         }
         match self.line.last() {
             Some(b'\n') => Ok(std::mem::take(&mut self.line)),
-            _ if self.line.len() as u64 == MAX_LINE => Err(too_much()),
+            _ if self.line.len() == MAX_LINE => Err(too_much()),
             _ => Err(self.process.ending().await.0),
         }
     }
