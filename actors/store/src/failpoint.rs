@@ -1,7 +1,8 @@
 //! Named points around each durable step, at which a test can make a debug build die or fail.
 //!
 //! `WEIRGATE_FAILPOINT=NAME:N:ACTION` strikes the Nth time that NAME is reached. The action is `crash`
-//! (as by kill -9), `error` (an I/O error) or `full` (no space). Release builds contain none of this.
+//! (as by kill -9), `error` (an I/O error) or `full` (no space). `slow` delays that time and each later one.
+//! Release builds contain none of this.
 
 use std::io;
 use std::sync::LazyLock;
@@ -17,10 +18,14 @@ pub fn reach(point: &str) -> io::Result<()> {
         return Ok(());
     }
     let armed = ARMED.strip_prefix(point).and_then(|rest| rest.strip_prefix(':')?.split_once(':'));
-    match armed.filter(|(nth, _)| nth.parse() == Ok(REACHED.fetch_add(1, Ordering::Relaxed) + 1)) {
-        None => Ok(()),
-        Some((_, "full")) => Err(Errno::NOSPC.into()),
-        Some((_, "error")) => Err(Errno::IO.into()),
-        Some(_) => Ok(kill_process(getpid(), Signal::KILL)?),
+    let Some((Ok(nth), action)) = armed.map(|(nth, action)| (nth.parse::<u64>(), action)) else { return Ok(()) };
+    let reached = REACHED.fetch_add(1, Ordering::Relaxed) + 1;
+    match action {
+        "slow" if reached >= nth => std::thread::sleep(std::time::Duration::from_millis(100)),
+        _ if reached != nth => {}
+        "full" => return Err(Errno::NOSPC.into()),
+        "error" => return Err(Errno::IO.into()),
+        _ => kill_process(getpid(), Signal::KILL)?,
     }
+    Ok(())
 }

@@ -31,12 +31,12 @@ fn records_that_make_the_broker_hang_up_become_dead_letters() {
 }
 
 #[test]
-fn a_bad_record_that_fills_the_sinks_window_is_found_too() {
+fn a_bad_record_that_fills_the_sinks_window_is_found_too_when_the_card_is_slower_than_the_broker() {
     let (local, mock) = (Mosquitto::start(), MockBroker::new());
     let mut agent =
         relay(&format!("url: '{}', topics: [s]", local.url()), &format!("url: '{}', topic: up", mock.url()));
     let accepted = mock.serve(&[], |publish| if publish.payload.len() > 1 { Verdict::HangUp } else { Verdict::Accept });
-    wait_until_healthy(agent.start(), "source");
+    wait_until_healthy(agent.start_with(&[("WEIRGATE_FAILPOINT", "read.before_scan:1:slow")]), "source");
     local.peer().publish("s", vec![0; 5 << 20]).publish("s", "a");
     assert!(dead_reasons(&agent, 1)[0].contains("5242880 bytes"));
     assert_eq!(accepted.payloads(), ["a"]);

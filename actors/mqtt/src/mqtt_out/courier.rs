@@ -4,7 +4,6 @@
 //! a permission that is wrong for all, and the backlog must wait for it to be put right.
 
 use std::cell::RefCell;
-
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -102,12 +101,15 @@ impl Sender for Courier {
         }
         state.parcels.drop_recalled();
         state.paused_until.take_if(|until| *until <= wire.now);
-        if state.paused_until.is_none() {
-            state.send_more(wire);
+        let mut witness_wait = None;
+        match state.paused_until {
+            Some(_) => {}
+            None if state.window == 1 => witness_wait = state.send_alone(wire),
+            None => state.send_more(wire),
         }
         self.changed.notify_waiters();
         let wait = state.rate_limit.as_ref().and_then(|limit| limit.allowance(wire.now).err());
-        state.paused_until.or(wait.map(|wait| wire.now + wait))
+        state.paused_until.or(witness_wait).or(wait.map(|wait| wire.now + wait))
     }
 
     fn answered(&self, token: u64, answer: Answer) {
@@ -169,9 +171,6 @@ impl State {
     }
 
     fn send_more(&mut self, wire: &mut Wire) {
-        if self.window == 1 {
-            return self.send_alone(wire);
-        }
         let is_broker_busy = self.refused.iter().any(|(_, reason)| reason.is_passing());
         let mut now = None;
         while self.next < self.parcels.end() && self.in_flight < self.window && self.may_send(wire) && !is_broker_busy {
@@ -194,11 +193,17 @@ impl State {
         }
     }
 
-    fn send_alone(&mut self, wire: &mut Wire) {
+    /// Gives the time until which it waits for a witness, if it does.
+    fn send_alone(&mut self, wire: &mut Wire) -> Option<Instant> {
         while self.in_flight == 0 && !self.parcels.is_empty() && self.may_send(wire) && wire.is_proven() {
             let tokens: Vec<u64> = self.parcels.undecided().collect();
             let record = |place: usize| self.parcels.get(*tokens.get(place)?);
-            let Some(oldest) = record(0) else { return };
+            let oldest = record(0)?;
+            if tokens.len() == 1
+                && let Some(until) = self.suspicion.awaits_witness(oldest.id, wire.now)
+            {
+                return Some(until);
+            }
             let trial =
                 self.suspicion.next_trial(oldest.id, |place| Some(self.composer.differ(oldest, record(place)?)));
             let token = tokens[if let Trial::Witness(place) = trial { place } else { 0 }];
@@ -212,6 +217,7 @@ impl State {
         if self.parcels.is_empty() {
             self.next = self.parcels.end();
         }
+        None
     }
 
     /// False if the record needed no sending.

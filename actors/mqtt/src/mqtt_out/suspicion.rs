@@ -4,6 +4,8 @@
 //! has hung up on it several times, a later record goes ahead as a witness. The suspect is guilty only if the broker
 //! takes the witness and then hangs up on the suspect again.
 
+use std::time::{Duration, Instant};
+
 use weirgate_core::RecordId;
 
 use crate::link::{Loss, Reason};
@@ -12,6 +14,8 @@ use crate::link::{Loss, Reason};
 /// that gets through after an outage arrives out of order.
 const STRIKES_IF_DIFFERENT: u32 = 2;
 const STRIKES_IF_ALIKE: u32 = 8;
+/// How long the queue is given to hand over a witness. A near broker answers a ping sooner than a card reads a page.
+const WITNESS_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The inquiry into the oldest undelivered record.
 #[derive(Debug, Default)]
@@ -21,6 +25,7 @@ pub struct Suspicion {
     /// How many witnesses the broker has hung up on too.
     failed_witnesses: usize,
     is_witness_next: bool,
+    witness_awaited_until: Option<Instant>,
     /// The broker took a witness on this connection.
     has_evidence: bool,
     on_trial: Option<Trial>,
@@ -36,9 +41,18 @@ pub enum Trial {
 }
 
 impl Suspicion {
+    /// Until when to wait for a second record, while `oldest` is the only one at hand.
+    pub fn awaits_witness(&mut self, oldest: RecordId, now: Instant) -> Option<Instant> {
+        let is_wanted = self.suspect == oldest && self.is_witness_next && self.strikes >= STRIKES_IF_DIFFERENT;
+        is_wanted
+            .then(|| *self.witness_awaited_until.get_or_insert(now + WITNESS_PATIENCE))
+            .filter(|until| now < *until)
+    }
+
     /// Chooses what to send alone. `differs` says whether the record so many places behind is plainly unlike `oldest`,
     /// or nothing if there is no such record.
     pub fn next_trial(&mut self, oldest: RecordId, differs: impl Fn(usize) -> Option<bool>) -> Trial {
+        self.witness_awaited_until = None;
         if self.suspect != oldest {
             *self = Self { suspect: oldest, delivered_witness: self.delivered_witness, ..Self::default() };
         }
