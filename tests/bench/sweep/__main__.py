@@ -13,12 +13,13 @@ from pathlib import Path
 import batch
 import commands
 import connectors
+import databases
 import field
 import scale
 import transforms
 from rig import Rig, Row
 
-GROUPS = [*transforms.GROUPS, *scale.GROUPS, *connectors.GROUPS, *field.GROUPS, *batch.GROUPS, *commands.GROUPS]
+GROUPS = [group for it in (transforms, scale, connectors, field, databases, batch, commands) for group in it.GROUPS]
 # They draw on a terminal until they are told to stop, from what `status` gives.
 ENDLESS = {"demo", "top", "help"}
 HEADING = f"{'':34}{'count':>10}{'seconds':>9}{'CPU':>8}{'MiB':>5}{'growth':>8}{'MiB':>5}{'ratio':>8}  baseline"

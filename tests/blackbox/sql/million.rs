@@ -5,7 +5,7 @@ use crate::support::{Agent, wait_while_it_moves};
 
 const ROWS: u64 = 1_000_000;
 const MEMORY_LIMIT: u64 = 40_000_000;
-/// A debug build maps three times as much. tests/bench/sql.py measures all of a release's memory.
+/// A debug build maps three times as much. The sweep measures all of a release's memory.
 const RELEASE_CODE: u64 = 8_000_000;
 /// Just before and after the source's position is stored, and between the destination's commit and the release.
 const KILLS: [&str; 5] = [
