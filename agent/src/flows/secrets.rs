@@ -12,6 +12,8 @@ pub const HIDDEN: &str = "<hidden>";
 const SECRET_KEYS: [&str; 4] = ["password", "token", "secret", "authorization"];
 /// A header with one of these in its name, such as `X-Api-Key`, is a credential too.
 const SECRET_HEADERS: [&str; 5] = ["apikey", "accesskey", "subscriptionkey", "functionskey", "cookie"];
+/// Short names that services give a credential in a query.
+const SECRET_PARAMETERS: [&str; 4] = ["key", "p", "sig", "appid"];
 /// A shorter value is no secret, and replacing it would garble every message.
 pub const SHORTEST_SECRET: usize = 6;
 
@@ -64,6 +66,16 @@ fn names_a_secret(parent: &str, key: &str) -> bool {
     SECRET_KEYS.contains(&key) || is_chosen && is_secret_name(key)
 }
 
+fn holds_a_secret(url: &str) -> bool {
+    let mut query = url.split(['?', '&']).skip(1).filter_map(|pair| pair.split_once('='));
+    let is_secret = |name| is_secret_name(name) || SECRET_PARAMETERS.contains(&name);
+    password_in_url(url).is_some() || query.any(|(name, value)| is_secret(name) && !is_from_outside(value))
+}
+
+fn is_from_outside(text: &str) -> bool {
+    (text.contains("${") && !text.contains(":-")) || text.contains("{{")
+}
+
 /// The secrets that are written out in a flow, each with the path of its key.
 fn written_out(file: &Arc<SourceFile>) -> Vec<(String, Range<usize>)> {
     fn visit(node: &Node, path: &str, found: &mut Vec<(String, Range<usize>)>) {
@@ -72,10 +84,10 @@ fn written_out(file: &Arc<SourceFile>) -> Vec<(String, Range<usize>)> {
             let (is_secret, path) = (names_a_secret(path, &key), format!("{path}.{key}"));
             match &value.shape {
                 Shape::Scalar { text, .. } if is_secret => {
-                    let is_from_outside = (text.contains("${") && !text.contains(":-")) || text.contains("{{");
-                    found.extend((!is_from_outside && !value.is_null()).then(|| (path, value.span.bytes.clone())));
+                    found
+                        .extend((!is_from_outside(text) && !value.is_null()).then(|| (path, value.span.bytes.clone())));
                 }
-                Shape::Scalar { text, .. } if key == "url" && (text == HIDDEN || password_in_url(text).is_some()) => {
+                Shape::Scalar { text, .. } if key == "url" && (text == HIDDEN || holds_a_secret(text)) => {
                     found.push((path, value.span.bytes.clone()));
                 }
                 // These are expressions on a record's fields.
@@ -139,6 +151,15 @@ mod tests {
         for open in ["mysql://me:${PASSWORD}@db/plant", "mysql://${USER:-me}@db:3306/plant", "http://hq:80/a?to=b@c"] {
             assert_eq!(first_written_secret(&file(open)), None, "{open}");
         }
+    }
+
+    #[test]
+    fn a_url_is_hidden_if_its_query_holds_a_credential() {
+        let shown = |query: &str| hide_secrets(&SourceFile::new("", format!("up: {{ url: 'https://hq/a?{query}' }}")));
+        assert!(
+            ["api_key=a1", "db=x&u=me&p=a1", "access_token=a1"].iter().all(|it| shown(it) == "up: { url: <hidden> }")
+        );
+        assert!(["api_key=${KEY}", "page=2&sort=up"].iter().all(|query| shown(query).contains(query)));
     }
 
     #[test]
