@@ -34,6 +34,15 @@ fn a_sound_flow_passes_and_leaves_no_data_folder() {
 }
 
 #[test]
+fn a_no_break_space_is_named() {
+    for (plain, pasted) in [("  show", "\u{a0}\u{a0}show"), ("warm: ", "warm:\u{a0}"), ("temp > 20", "temp\u{a0}> 20")]
+    {
+        let ran = check(&FLOW.replace(plain, pasted));
+        assert!(ran.code == Some(2) && ran.stderr.contains("has a no-break space"), "{ran:?}");
+    }
+}
+
+#[test]
 fn each_kind_of_mistake_is_shown_at_its_place_with_a_suggestion() {
     // What is replaced, with what; then the line, what is marked, and words of the message and of the help.
     let mistakes = [
@@ -49,6 +58,8 @@ fn each_kind_of_mistake_is_shown_at_its_place_with_a_suggestion() {
         ("temp > 20", "temp > vars.limit", 4, "temp > vars.limit", "`vars.limit` is not set", "agent.yaml"),
         ("127.0.0.1:1", "${NO_SUCH_HOST}", 2, "'mqtt://${NO_SUCH_HOST}'", "is not set", "give a default"),
         ("temp * 1.8", "Main hall", 5, "Main hall", "does not parse", "under `values`"),
+        ("[s]", "[“s”]", 2, "“s”", "for quotes", "straight"),
+        ("temp * 1.8", "temp && on", 5, "temp && on", "does not parse", "`and`"),
         ("format: json", "format: jsno", 3, "jsno", "", "did you mean `json`?"),
         ("from: reading", "from: source", 3, "reading", "nothing reads", "add a sink"),
     ];

@@ -28,10 +28,10 @@ pub fn read_credential(path: &Path) -> anyhow::Result<String> {
     Ok(weirgate_core::settings::SourceFile::read(path)?.text.clone())
 }
 
-/// A secret that is written out, or else kept in a file.
+/// A secret that is written out, or else the first line of a file.
 pub fn read_secret(written: Option<&Secret>, file: Option<&Path>) -> anyhow::Result<Option<String>> {
     match (written, file) {
-        (None, Some(path)) => Ok(Some(read_credential(path)?.trim_end_matches(['\r', '\n']).to_owned())),
+        (None, Some(path)) => Ok(Some(read_credential(path)?.lines().next().unwrap_or_default().to_owned())),
         (written, _) => Ok(written.map(|secret| secret.expose().to_owned())),
     }
 }

@@ -126,8 +126,16 @@ fn roots(ca: Option<&Path>) -> Result<RootCertStore> {
     Ok(roots)
 }
 
+/// `tool` is the openssl command that converts this kind of file.
+fn read_pem(path: &Path, tool: &str) -> Result<String> {
+    crate::read_credential(path).map_err(|error| match error.downcast_ref::<std::io::Error>() {
+        Some(_) => error,
+        None => anyhow!("{} is not PEM in UTF-8; `openssl {tool} -inform der` converts DER", path.display()),
+    })
+}
+
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let pem = crate::read_credential(path)?;
+    let pem = read_pem(path, "x509")?;
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
     found.ok().filter(|found| !found.is_empty()).with_context(|| {
         format!("{} holds no whole PEM certificate, from `-----BEGIN CERTIFICATE-----` to its end", path.display())
@@ -135,7 +143,7 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
-    let (pem, name) = (crate::read_credential(path)?, path.display());
+    let (pem, name) = (read_pem(path, "pkey")?, path.display());
     if pem.contains("BEGIN ENCRYPTED") || pem.contains("4,ENCRYPTED") {
         bail!("the key {name} is encrypted; write a plain copy that only the agent can read, with `openssl pkey`");
     }

@@ -17,6 +17,7 @@ use crate::logging;
 pub fn load(config: &Config, flow: Option<&Path>, registry: &Registry) -> Result<Flow> {
     let hint = |error: anyhow::Error| match flow {
         Some(_) => error,
+        None if config.default_flow.exists() => error,
         None => anyhow::anyhow!("{error:#}; name a flow file"),
     };
     let file = SourceFile::read(flow.unwrap_or(&config.default_flow)).map_err(hint);

@@ -94,7 +94,8 @@ fn value_kind(schema: &Value) -> String {
     let variants = schema["oneOf"].as_array().map_or(std::slice::from_ref(schema), Vec::as_slice);
     let choices =
         variants.iter().flat_map(|it| it.get("const").into_iter().chain(it["enum"].as_array().into_iter().flatten()));
-    let choices: Vec<_> = choices.filter(|choice| !choice.is_null()).map(literal).collect();
+    let mut choices: Vec<_> = choices.filter(|choice| !choice.is_null()).map(literal).collect();
+    choices.dedup();
     let json_type = schema["type"].as_str().or(schema["type"][0].as_str());
     match (json_type, schema["format"].as_str()) {
         _ if !choices.is_empty() => choices.join(", "),

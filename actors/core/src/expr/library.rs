@@ -37,6 +37,9 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
         Ok::<_, Error>(items.try_iter()?.map(text).collect::<Result<Vec<_>, _>>()?.join(between))
     });
     environment.add_filter("int", int);
+    environment.add_filter("float", |state: &State, value: &Jinja, default: Option<Jinja>, named: Kwargs| {
+        as_number(value, |value| minijinja::filters::float(state, value, default, named))
+    });
     environment
 });
 
@@ -47,8 +50,17 @@ fn int(state: &State, value: &Jinja, default: Option<Jinja>, base: Option<u32>, 
             let default = default.map_or_else(|| named.get("default"), |default| Ok(Some(default)))?;
             default.ok_or_else(|| invalid(format_args!("{value} does not fit in an integer")))
         }
-        _ => minijinja::filters::int(state, value, default, base, named),
+        _ => as_number(value, |value| minijinja::filters::int(state, value, default, base, named)),
     }
+}
+
+/// minijinja's conversions refuse padding, such as a payload's line end, and do not show the text.
+fn as_number(value: &Jinja, convert: impl FnOnce(&Jinja) -> Result<Jinja, Error>) -> Result<Jinja, Error> {
+    let Some(text) = value.as_str().map(str::trim) else { return convert(value) };
+    convert(&text.into()).map_err(|error| match error.kind() {
+        ErrorKind::InvalidOperation => invalid(format_args!("`{text:.40}` is not a number")),
+        _ => error,
+    })
 }
 
 fn invalid(reason: impl ToString) -> Error {

@@ -140,7 +140,7 @@ impl FromStr for Formula {
 
     fn from_str(source: &str) -> Result<Self, String> {
         let help = format!("for the text itself, put it under `values`, or quote it twice: \"'{source}'\"");
-        if source.trim_start().starts_with("{{") {
+        if source.trim_start().starts_with("{{") || source.contains("&&") || source.contains("||") {
             return source.parse().map(Self);
         }
         let is_prose = source.chars().all(|it| it.is_alphabetic() || it == ' ');

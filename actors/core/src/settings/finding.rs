@@ -128,6 +128,11 @@ impl fmt::Display for Finding {
         if !self.help.is_empty() {
             writeln!(out, "{gutter} = help: {}", self.help)?;
         }
+        // It is invisible, and the parser may stumble over it only on the next line.
+        let mut near = (1..).zip(self.span.file.text.lines()).take(line).skip(line.saturating_sub(2));
+        if let Some((number, _)) = near.find(|(_, text)| text.contains('\u{a0}')) {
+            writeln!(out, "{gutter} = help: line {number} has a no-break space (U+00A0); replace it with a plain one")?;
+        }
         Ok(())
     }
 }

@@ -247,6 +247,10 @@ impl<'a> Reader<'a> {
             return Err(Finding::error(&span, format!("the file is over {MAX_DEPTH} levels or {MAX_NODES} values")));
         }
         let shape = match event {
+            Event::Scalar { value, style: ScalarStyle::Plain { .. }, .. } if value.starts_with(['“', '„', '‘']) =>
+            {
+                return Err(Finding::error(&span, "YAML does not take these for quotes").help("write straight quotes"));
+            }
             Event::Scalar { value, style, .. } => {
                 Shape::Scalar { text: value.into_owned(), quoted: !matches!(style, ScalarStyle::Plain { .. }) }
             }

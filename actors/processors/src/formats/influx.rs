@@ -77,7 +77,10 @@ fn take(rest: &mut &str, ends: &[u8], escaped: &[u8]) -> Text {
 fn take_name(rest: &mut &str) -> Result<Text, String> {
     let (before, name) = (*rest, take(rest, IN_NAME, IN_NAME));
     let is_whole = !name.is_empty() && skip(rest, '=');
-    is_whole.then_some(name).ok_or_else(|| format!("not line protocol: expected `name=value` at `{before:.40}`"))
+    is_whole.then_some(name).ok_or_else(|| match before {
+        "" => "not line protocol: it ends where `name=value` is expected".into(),
+        _ => format!("not line protocol: expected `name=value` at `{before:.40}`"),
+    })
 }
 
 fn take_value(rest: &mut &str) -> Result<Value, String> {

@@ -5,7 +5,7 @@ use jiff::tz::TimeZone;
 use jiff::{SignedDuration, civil};
 
 use super::{Applied, word};
-use crate::{Period, Timestamp, Value};
+use crate::{Period, Timestamp, Value, json};
 
 /// Each unit of a count since 1970, and its nanoseconds.
 const UNITS: [(&str, i128); 4] = [("s", 1_000_000_000), ("ms", 1_000_000), ("us", 1_000), ("ns", 1)];
@@ -21,8 +21,9 @@ pub fn to_time(value: &Value, zone: &TimeZone) -> Result<Timestamp, String> {
             let is_count = text.bytes().all(|byte| byte.is_ascii_digit());
             let local = || text.parse::<civil::DateTime>().and_then(|local| zone.to_timestamp(local)).ok();
             let time = text.parse().ok().or_else(local).filter(|_| !is_count);
+            let how = if is_count { "`| to_time('s')` reads a count, and " } else { "" };
             time.ok_or_else(|| {
-                format!("`{text:.40}` is not a time like 2027-01-31T12:00:00Z; `| to_time(format)` reads others")
+                format!("`{text:.40}` is not a time like 2027-01-31T12:00:00Z; {how}`| to_time(format)` reads others")
             })
         }
         (_, Some(count)) => {
@@ -60,7 +61,8 @@ fn zone(name: Option<&Value>) -> Result<TimeZone, String> {
 pub fn convert(value: &Value, arguments: &[Value]) -> Applied {
     let Some(how) = arguments.first().map(word).transpose()? else { return instant(value).map(Value::from) };
     if let Some((_, nanos)) = UNITS.iter().find(|(unit, _)| *unit == how) {
-        return from_count(value, *nanos).map(Value::from);
+        let number = value.as_str().and_then(|text| json::parse(text.as_bytes()).ok());
+        return from_count(number.as_ref().unwrap_or(value), *nanos).map(Value::from);
     }
     if !how.contains('%') {
         return to_time(value, &zone(arguments.first())?).map(Value::from);

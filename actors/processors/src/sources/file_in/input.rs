@@ -38,7 +38,7 @@ impl Input {
         let other = OTHER_ARCHIVES.iter().find(|(_, own)| magic.starts_with(own)).map(|(name, _)| *name);
         if let Some(name) = other.or(is_bzip2.then_some("bzip2")) {
             let message =
-                format!("it is a {name} archive, and only gzip is unpacked; `exclude` it, or read it `whole`");
+                format!("it is packed with {name}, and only gzip is unpacked; `exclude` it, or read it `whole`");
             return Err(io::Error::new(ErrorKind::InvalidData, message));
         }
         input.gzip = magic.starts_with(GZIP).then(|| Gzip::new(&input.file));

@@ -212,7 +212,7 @@ async fn a_job_says_what_it_could_not_read_and_reads_the_rest() {
     assert_eq!(all.texts("success"), ["ok"]);
     let reasons = all.reasons();
     assert_eq!(reasons.len(), 4, "{reasons:?}");
-    for cause in ["it is a folder", "it is a pipe", "xz archive", "gzip data is damaged"] {
+    for cause in ["it is a folder", "it is a pipe", "packed with xz", "gzip data is damaged"] {
         assert!(reasons.iter().any(|reason| reason.contains(cause)), "{cause} in {reasons:?}");
     }
     assert!(site.errors().contains("no file matches"));
