@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -23,8 +23,13 @@ impl Content {
         match self {
             Self::Bytes(bytes) => bytes.len() as u64,
             Self::Value(value) => value.size() as u64,
-            Self::File(claim) => claim.0.size(),
+            Self::File(claim) => claim.size(),
         }
+    }
+
+    /// Why it cannot be read, however often that is tried.
+    pub fn damage(&self) -> Option<String> {
+        if let Self::File(claim) = self { claim.damage() } else { None }
     }
 
     /// Its size as it leaves the agent. For a value that takes writing it out, and is far less than [`Self::size`].
@@ -41,7 +46,7 @@ impl Content {
         match self {
             Self::Bytes(bytes) => out.extend_from_slice(bytes),
             Self::Value(value) => json::write(value, out),
-            Self::File(claim) => drop(File::open(claim.0.path())?.read_to_end(out)?),
+            Self::File(claim) => drop(claim.open()?.read_to_end(out)?),
         }
         Ok(())
     }
@@ -50,7 +55,7 @@ impl Content {
     pub fn to_bytes(&self, limit: u64) -> io::Result<Bytes> {
         match self {
             Self::Bytes(bytes) => Ok(bytes.clone()),
-            Self::File(claim) if claim.0.size() > limit => Err(too_large(claim.0.size(), limit)),
+            Self::File(claim) if claim.size() > limit => Err(too_large(claim.size(), limit)),
             _ => {
                 let mut out = Vec::new();
                 self.write_to(&mut out).map(|()| out.into())
@@ -61,7 +66,7 @@ impl Content {
     /// The same bytes as [`Self::write_to`], streamed.
     pub fn reader(&self) -> io::Result<Box<dyn BufRead + Send>> {
         Ok(match self {
-            Self::File(claim) => Box::new(BufReader::with_capacity(64 << 10, File::open(claim.0.path())?)),
+            Self::File(claim) => Box::new(BufReader::with_capacity(64 << 10, claim.open()?)),
             in_memory => Box::new(Cursor::new(in_memory.to_bytes(u64::MAX)?)),
         })
     }
@@ -101,16 +106,68 @@ impl From<Value> for Content {
 #[derive(Clone, Debug)]
 pub struct Claim(pub Arc<dyn StoredFile>);
 
-impl PartialEq for Claim {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.id() == other.0.id()
+impl Claim {
+    /// A file that no store keeps.
+    pub fn plain(path: impl Into<PathBuf>, stamp: Stamp) -> Self {
+        Self(Arc::new(PlainFile(path.into(), stamp)))
+    }
+
+    pub fn id(&self) -> u64 {
+        self.0.stamp().id
+    }
+
+    pub fn size(&self) -> u64 {
+        self.0.stamp().size
+    }
+
+    pub fn open(&self) -> io::Result<File> {
+        match self.damage() {
+            Some(damage) => Err(io::Error::new(io::ErrorKind::InvalidData, damage)),
+            None => File::open(self.0.path()),
+        }
+    }
+
+    fn damage(&self) -> Option<String> {
+        self.0.is_damaged().then(|| format!("its file {} is missing or damaged", self.0.path().display()))
     }
 }
 
+impl PartialEq for Claim {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+/// What a queued record holds of its file.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stamp {
+    pub id: u64,
+    pub size: u64,
+    /// A CRC-32.
+    pub checksum: u32,
+}
+
 pub trait StoredFile: Debug + Send + Sync {
-    fn id(&self) -> u64;
-    fn size(&self) -> u64;
+    fn stamp(&self) -> Stamp;
     fn path(&self) -> &Path;
+
+    /// It has been found to be missing, or to differ from its stamp.
+    fn is_damaged(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Debug)]
+struct PlainFile(PathBuf, Stamp);
+
+impl StoredFile for PlainFile {
+    fn stamp(&self) -> Stamp {
+        self.1
+    }
+
+    fn path(&self) -> &Path {
+        &self.0
+    }
 }
 
 pub trait ContentStore: Send + Sync {

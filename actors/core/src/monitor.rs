@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -96,7 +95,6 @@ struct Shared {
     is_silent: bool,
     clock: Clock,
     started: Instant,
-    growth: AtomicU32,
     figures: Mutex<Figures>,
 }
 
@@ -145,7 +143,7 @@ impl Monitor {
             fields: Vec::new(),
             errors: heapless::Deque::new(),
         });
-        Self(Arc::new(Shared { span, is_silent, clock, started, growth: AtomicU32::new(1), figures }))
+        Self(Arc::new(Shared { span, is_silent, clock, started, figures }))
     }
 
     pub fn span(&self) -> &tracing::Span {
@@ -189,15 +187,6 @@ impl Monitor {
     /// Says what keeps the processor from working, or with `None` that nothing does. It logs nothing.
     pub fn set_problem(&self, problem: Option<String>) {
         self.figures().problem = problem;
-    }
-
-    /// By how much a source's records count for more than their size, since the flow makes them larger.
-    pub fn growth(&self) -> u64 {
-        self.0.growth.load(Ordering::Relaxed).into()
-    }
-
-    pub fn set_growth(&self, growth: u32) {
-        self.0.growth.store(growth, Ordering::Relaxed);
     }
 
     pub fn has_problem(&self) -> bool {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::record::BatchSize;
+use crate::record::{BatchSize, Growth};
 use crate::{Clock, Importer, Map, Moment, Monitor, Parcel, Record, Session, Settings, Text};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -149,6 +149,7 @@ pub struct Context {
     pub is_job: bool,
     /// What a source fills a batch to. A job's rate limit makes it small.
     pub batch: BatchSize,
+    pub growth: Growth,
 }
 
 impl Context {

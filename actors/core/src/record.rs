@@ -3,8 +3,8 @@
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::str::FromStr;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use crate::{Content, Map, Timestamp};
 
@@ -82,6 +82,24 @@ pub struct BatchSize {
     pub records: u64,
     /// As [`Record::size`] counts them.
     pub bytes: u64,
+}
+
+/// By how much a root's records count for more than their size, since the flow makes them larger. Clones share it.
+#[derive(Clone, Default)]
+pub struct Growth(Arc<AtomicU32>);
+
+impl Growth {
+    pub fn get(&self) -> u32 {
+        self.0.load(Ordering::Relaxed).max(1)
+    }
+
+    pub fn set(&self, growth: u32) {
+        self.0.store(growth, Ordering::Relaxed);
+    }
+
+    pub fn of(&self, bytes: u64) -> u64 {
+        bytes * u64::from(self.get())
+    }
 }
 
 impl BatchSize {

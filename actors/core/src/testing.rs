@@ -11,7 +11,7 @@ use crate::clock::VirtualTime;
 use crate::content::ContentStore;
 use crate::event::Event;
 use crate::parcel::{Round, Slip};
-use crate::record::BatchSize;
+use crate::record::{BatchSize, Growth};
 use crate::session::{AfterCommit, State};
 use crate::settings::{self, Findings, Node, Scope, SourceFile};
 use crate::{
@@ -44,6 +44,7 @@ pub fn context(clock: Clock) -> Context {
         monitor,
         clock,
         importer,
+        growth: Growth::default(),
         run: RunId::default(),
         is_job: false,
         batch,

@@ -124,9 +124,9 @@ impl Step {
         match inlet {
             Inlet::Queue { queue, limit, reader, is_prompt } => {
                 if !records.is_empty() {
-                    let has_problem = reader.has_problem();
-                    self.commit.needs_storage |= has_problem || !is_prompt;
-                    self.commit.has_waiting_reader |= !has_problem;
+                    let is_ready = *is_prompt && !reader.has_problem();
+                    self.commit.needs_storage |= !is_ready;
+                    self.commit.is_urgent |= is_ready;
                 }
                 let mut refused: Vec<_> = records.extract_if(.., |record| record.content.size() > *limit).collect();
                 for record in &mut refused {

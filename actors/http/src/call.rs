@@ -2,11 +2,10 @@
 
 use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
 use hyper::header::{CONTENT_TYPE, HeaderValue};
-use weirgate_core::content::{Claim, StoredFile};
+use weirgate_core::content::{Claim, Stamp};
 use weirgate_core::{Clock, Content, Context, Monitor, testing};
 
 use crate::client::Client;
@@ -26,25 +25,7 @@ impl Body {
             return Err(io::Error::other("it is not a regular file"));
         }
         let size = File::open(path)?.metadata()?.len();
-        Ok(Self::File(Content::File(Claim(Arc::new(OwnFile(path.into(), size))))))
-    }
-}
-
-/// A file of the user's, which no queue will name.
-#[derive(Debug)]
-struct OwnFile(PathBuf, u64);
-
-impl StoredFile for OwnFile {
-    fn id(&self) -> u64 {
-        0
-    }
-
-    fn size(&self) -> u64 {
-        self.1
-    }
-
-    fn path(&self) -> &Path {
-        &self.0
+        Ok(Self::File(Content::File(Claim::plain(path, Stamp { size, ..Stamp::default() }))))
     }
 }
 

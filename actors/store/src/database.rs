@@ -218,7 +218,7 @@ impl Database {
                 &table(queue)[1..],
             ))?,
             Write::Append { queue, first, bytes_before, row } => {
-                let files: Vec<_> = row.files.iter().flat_map(|file| file.0.id().to_le_bytes()).collect();
+                let files: Vec<_> = row.files.iter().flat_map(|file| file.id().to_le_bytes()).collect();
                 let files = Some(files).filter(|files| !files.is_empty());
                 let sql = format!("INSERT OR REPLACE INTO {} VALUES (?, ?, ?, ?, ?, ?, ?)", table(queue));
                 let values = params![first, row.count, row.time, bytes_before, row.size(), files, row.body];

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use weirgate_core::clock::from_micros;
-use weirgate_core::content::Claim;
+use weirgate_core::content::{Claim, Stamp};
 use weirgate_core::event::IdRuns;
 use weirgate_core::stored::{ReadMap, ReadValue, ValuesOf, Writing, as_bytes, into_map};
 use weirgate_core::{Content, Map, Record, RecordId, Text, Value};
@@ -50,7 +50,7 @@ impl Row {
 
     /// Replaces the body with its place in `file`.
     pub fn move_to(&mut self, file: &Claim, offset: u64) {
-        let place = Place { file: file.0.id(), offset, length: self.body.len() as u64 };
+        let place = Place { file: file.id(), offset, length: self.body.len() as u64 };
         self.files.push(file.clone());
         self.file_bytes += place.length;
         self.body = seal(serialize(ELSEWHERE, &place, 0));
@@ -91,6 +91,7 @@ enum StoredContent<'a, V, L> {
     File {
         id: u64,
         size: u64,
+        checksum: u32,
     },
     /// The values of a map that has the keys of the record before it.
     Alike(L),
@@ -160,19 +161,20 @@ pub fn encode_records(records: &[Record]) -> Row {
             },
             Content::File(claim) => {
                 files.push(claim.clone());
-                StoredContent::File { id: claim.0.id(), size: claim.0.size() }
+                let Stamp { id, size, checksum } = claim.0.stamp();
+                StoredContent::File { id, size, checksum }
             }
         });
     }
     let time = times.first().map_or(0, |(micros, _)| *micros);
     let batch = Batch { ids: store_ids(&ids), times, attribute_sets, attributes, contents };
     let body = seal(compress(serialize(PLAIN, &batch, capacity)));
-    let (ids, file_bytes) = (IdSet::from_iter(ranges(&ids)).coarsened(3), files.iter().map(|file| file.0.size()).sum());
+    let (ids, file_bytes) = (IdSet::from_iter(ranges(&ids)).coarsened(3), files.iter().map(Claim::size).sum());
     Row { count: records.len() as u64, time, ids, file_bytes, files, body }
 }
 
-/// `claim` gives a share in the stored file with this id and size.
-pub fn decode_records(payload: &Bytes, claim: impl Fn(u64, u64) -> Claim) -> Result<Vec<Record>> {
+/// `claim` gives a share in the stored file with this stamp.
+pub fn decode_records(payload: &Bytes, claim: impl Fn(Stamp) -> Claim) -> Result<Vec<Record>> {
     let batch: Batch<ReadMap, StoredContent<ReadValue, Vec<ReadValue>>> = postcard::from_bytes(payload)?;
     let sets: Vec<_> = batch.attribute_sets.into_iter().map(|set| into_map(set, Some(payload))).collect();
     let (ids, mut latest) = (read_ids(batch.ids), 0_i64);
@@ -186,7 +188,7 @@ pub fn decode_records(payload: &Bytes, claim: impl Fn(u64, u64) -> Claim) -> Res
         let content = match content {
             StoredContent::Bytes(bytes) => payload.slice_ref(bytes).into(),
             StoredContent::Value(value) => value.into_value(Some(payload)).into(),
-            StoredContent::File { id, size } => Content::File(claim(id, size)),
+            StoredContent::File { id, size, checksum } => Content::File(claim(Stamp { id, size, checksum })),
             StoredContent::Alike(values) => {
                 let before = records.last().and_then(fields_of).filter(|before| before.len() == values.len());
                 let names = keys(before.context("a record is like one that is not there")?).cloned();

@@ -1,29 +1,7 @@
-use std::path::Path;
-use std::sync::Arc;
-
-use weirgate_core::content::StoredFile;
-
 use super::*;
 
-#[derive(Debug)]
-struct Named(u64, u64);
-
-impl StoredFile for Named {
-    fn id(&self) -> u64 {
-        self.0
-    }
-
-    fn size(&self) -> u64 {
-        self.1
-    }
-
-    fn path(&self) -> &Path {
-        Path::new("")
-    }
-}
-
-fn claim(id: u64, size: u64) -> Claim {
-    Claim(Arc::new(Named(id, size)))
+fn claim(stamp: Stamp) -> Claim {
+    Claim::plain("", stamp)
 }
 
 fn id(epoch: u64, counter: u64) -> RecordId {
@@ -67,14 +45,14 @@ fn every_kind_of_record() -> Vec<Record> {
             id: id(u64::MAX, 9),
             time: from_micros(5),
             attributes: Map::default(),
-            content: Content::File(claim(3, 4)),
+            content: Content::File(claim(Stamp { id: 3, size: 4, checksum: 5 })),
         },
     ]
 }
 
 #[test]
 fn records_of_format_1_are_written_and_read_as_ever() {
-    const GOLDEN: &str = "0101870000006302070202f8ff0100f101010c01028280c489e5c5b20602f7ffc30900f41201020105746f7069630703612f620003000001030002686901090a0001010209033e0041ff01040001008df83f0516302e31300100f00b310680c8ceb40dd00f0702c3a9080200ff0a01016b02020203044927b89b";
+    const GOLDEN: &str = "0101880000006302070202f8ff0100f101010c01028280c489e5c5b20602f7ffc30900f41201020105746f7069630703612f620003000001030002686901090a0001010209033e0041ff01040001008df83f0516302e31300100f00c310680c8ceb40dd00f0702c3a9080200ff0a01016b020202030405a3f9fa21";
     assert_eq!(to_hex(&encode_records(&every_kind_of_record()).body), GOLDEN);
     assert_eq!(decode_records(&payload(from_hex(GOLDEN)), claim).unwrap(), every_kind_of_record());
 }

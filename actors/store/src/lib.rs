@@ -132,6 +132,13 @@ impl Store {
         self.ask(|reply| Read { queue: queue.clone(), from, wait, reply }).await
     }
 
+    /// The same for a reader that will use the content. A file that no longer fits its checksum cannot be opened.
+    pub async fn read_verified(&self, queue: &Key, from: u64, wait: Wait) -> Result<Page> {
+        let page = self.read(queue, from, wait).await?;
+        self.volumes.verify(&page.records).await;
+        Ok(page)
+    }
+
     /// Follows the last batch of a finite input through the queue.
     pub fn end_stream(&self, queue: &Key) {
         self.queues.do_send(EndOfStream(queue.clone()));

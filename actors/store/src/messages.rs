@@ -26,8 +26,8 @@ pub struct Commit {
     pub is_awaited: bool,
     /// Some of its records are for a queue whose reader cannot deliver them now, or must only see stored ones.
     pub needs_storage: bool,
-    /// Some are for a queue whose reader would take them at once.
-    pub has_waiting_reader: bool,
+    /// Some are for a sink that would send them at once, or their sender sends no more until it is answered.
+    pub is_urgent: bool,
     /// What became of its records. The store only adds it up.
     pub tally: Tally,
     /// State that counts what this commit does. Unlike other state, it does not keep a release from waiting.
@@ -99,7 +99,7 @@ impl Commit {
         self.events.extend(later.events);
         self.is_awaited |= later.is_awaited;
         self.needs_storage |= later.needs_storage;
-        self.has_waiting_reader |= later.has_waiting_reader;
+        self.is_urgent |= later.is_urgent;
         self.tally += later.tally;
     }
 

@@ -70,9 +70,9 @@ impl Packed {
             Content::Value(value) => (Form::Parsed, value.clone()),
             Content::Bytes(bytes) => (Form::Bytes, Value::Bytes(bytes.clone())),
             Content::File(claim) => {
-                let (size, path) = (claim.0.size(), claim.0.path());
+                let (size, path) = (claim.size(), claim.0.path());
                 let mut part = vec![0; size.saturating_sub(at).min(LOAD_BYTES) as usize];
-                let read = std::fs::File::open(path).and_then(|file| file.read_exact_at(&mut part, at));
+                let read = claim.open().and_then(|file| file.read_exact_at(&mut part, at));
                 read.with_context(|| format!("cannot read the record {} in {}", record.id, path.display()))?;
                 (Form::Part { size, at }, Value::Bytes(part.into()))
             }
@@ -109,7 +109,7 @@ impl Node {
     /// Returns when the queue is empty, or the offload is called off.
     pub(super) async fn move_queue(&self, queue: &Key, receivers: &mut Receivers) -> Result<()> {
         while self.cluster.is_offloading() {
-            let page = self.store.read(queue, 0, Wait::No).await?;
+            let page = self.store.read_verified(queue, 0, Wait::No).await?;
             let (mut first, mut rest) = (page.first, &page.records[..]);
             if rest.is_empty() {
                 break;

@@ -163,7 +163,12 @@ impl Commands {
 
     pub(super) async fn content(&self, selection: &Selection, from: u64, at: u64) -> Result<String> {
         let record = self.read(selection, from, 1).await?.records.pop();
-        let mut file = File::open(record.and_then(|it| it.content_file).context("the record has left the queue")?)?;
+        let path = record.and_then(|it| it.content_file).context("the record has left the queue")?;
+        let mut file = match File::open(&path) {
+            // Its reason says so, and the dead letters behind it must still come out.
+            Err(_) if at == 0 && selection.queue == DEAD_LETTERS && !path.exists() => return Ok(String::new()),
+            opened => opened.with_context(|| format!("cannot read {}", path.display()))?,
+        };
         let mut piece = Vec::new();
         file.seek(SeekFrom::Start(at))?;
         file.take(PIECE_BYTES).read_to_end(&mut piece)?;

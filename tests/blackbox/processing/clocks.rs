@@ -22,6 +22,26 @@ fn start_with_clock(agent: &mut Agent, setting: &str) {
     ]);
 }
 
+#[test]
+fn a_reading_whose_commit_is_still_gathering_counts_in_the_window_of_its_arrival() {
+    let window = "type: window, size: 1s, fields: {first: 'first(attr.time | unix)'}";
+    let mut agent = Agent::new(&format!(
+        "processors:
+  ticks: {{type: generate, every: 50ms, content: x}}
+  step: {{from: ticks, {window}}}
+  out: {{type: file_out, from: step, path: out.jsonl}}"
+    ));
+    agent.start();
+    // A busy machine may hold a reading up for longer than a timer waits, but not in each of several seconds.
+    let is_right = |window: &Value| {
+        let start: weirgate::core::Timestamp = window["start"].as_str().unwrap().parse().unwrap();
+        window["first"].as_f64().unwrap() >= start.as_second() as f64
+    };
+    wait_until("four windows in a row hold only their own readings", || {
+        records(&agent, "out.jsonl").windows(4).any(|four| four.iter().all(is_right))
+    });
+}
+
 fn now() -> i64 {
     weirgate::core::Timestamp::now().as_second()
 }

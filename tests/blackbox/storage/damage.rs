@@ -89,6 +89,32 @@ fn a_garbled_row_costs_only_its_own_records() {
 }
 
 #[test]
+fn a_large_record_whose_file_is_changed_or_cut_short_or_gone_is_a_dead_letter_and_none_of_it_is_sent() {
+    let lines =
+        [noise(1, 300_000), noise(1, 400_000), noise(1, 500_000), noise(1, 600_000), vec!["small".into()]].concat();
+    let whole = "format: whole, complete_after: 0s";
+    let mut agent = Agent::new(&held_flow(whole, "").replace("[input]", "['in/*']"));
+    lines.iter().enumerate().for_each(|(at, line)| agent.write(&format!("in/{at}"), line));
+    agent.start().wait_until_queued("out", lines.len());
+    agent.stop().write("input", "");
+    for entry in fs::read_dir(agent.path("data/content")).unwrap() {
+        let path = entry.unwrap().path();
+        let file = File::options().write(true).open(&path).unwrap();
+        match file.metadata().unwrap().len() as usize {
+            size if size == lines[0].len() => file.write_all_at(b"!", 299_000).unwrap(),
+            size if size == lines[1].len() => file.set_len(4096).unwrap(),
+            size if size == lines[2].len() => fs::remove_file(path).unwrap(),
+            _ => {}
+        }
+    }
+    let mut arrived = drain(&mut agent);
+    arrived.sort_by_key(|line| std::cmp::Reverse(line.len()));
+    assert_same(&arrived, &lines[3..]);
+    let reasons: Vec<_> = agent.dead_letters().iter().map(|it| it["attributes"]["error"].to_string()).collect();
+    assert!(reasons.len() == 3 && reasons.iter().all(|it| it.contains("missing or damaged")), "{reasons:?}");
+}
+
+#[test]
 fn a_changed_byte_that_hides_a_queue_or_its_rows_or_a_position_is_reported() {
     let lines = noise(4000, 60);
     let mut agent = agent_with_rows(&lines);

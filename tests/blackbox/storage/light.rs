@@ -67,23 +67,48 @@ fn a_trickle_that_is_delivered_or_filtered_out_is_not_written_message_by_message
     assert!(Relay::start("storage: { write_at_once: true }").writes_in_a_trickle("reading") > 50);
 }
 
+/// Whether 60 messages that are sent without waiting share a few commits. All are acknowledged when it returns.
+fn shares_commits(agent: &Agent, mut sender: Packets) -> bool {
+    let offer = |id| {
+        std::thread::sleep(Duration::from_millis(20));
+        sender.send(Packet::Publish(Publish { pkid: id, ..message("s", "reading") }));
+        fs::metadata(agent.path("data/queues.db-wal")).unwrap().len()
+    };
+    let mut sizes = Vec::from_iter((1..=60).map(offer));
+    (1..=60).for_each(|id| assert!(matches!(sender.next_but_pings(), Packet::PubAck(ack) if ack.pkid == id)));
+    sizes.dedup();
+    sizes.len() < 15
+}
+
 #[test]
 fn in_an_outage_a_trickle_shares_its_commits_and_all_that_is_acknowledged_is_stored() {
     // A busy machine may make the sender fall silent, which rightly ends the sharing.
     wait_until("the messages share commits", || {
-        let Relay { mut agent, brokers: [_broker, far], mut sender, uplink } = Relay::start("{}");
+        let Relay { mut agent, brokers: [_broker, far], sender, uplink } = Relay::start("{}");
         drop((far, uplink));
         wait_until("the uplink is down", || !agent.processor("out")["problem"].is_null());
-        let offer = |id| {
-            std::thread::sleep(Duration::from_millis(20));
-            sender.send(Packet::Publish(Publish { pkid: id, ..message("s", "reading") }));
-            fs::metadata(agent.path("data/queues.db-wal")).unwrap().len()
-        };
-        let mut sizes = Vec::from_iter((1..=60).map(offer));
-        (1..=60).for_each(|id| assert!(matches!(sender.next_but_pings(), Packet::PubAck(ack) if ack.pkid == id)));
+        let are_shared = shares_commits(&agent, sender);
         assert_eq!(agent.kill().queued("out"), 60);
-        sizes.dedup();
-        sizes.len() < 15
+        are_shared
+    });
+}
+
+#[test]
+fn a_trickle_into_a_stateful_transform_shares_its_commits_too() {
+    wait_until("the messages share commits", || {
+        let broker = MockBroker::new();
+        let mut agent = Agent::new(&format!(
+            "processors:
+               source: {{type: mqtt_in, url: '{}', topics: [s]}}
+               sums: {{type: window, from: source, size: 1000d, fields: {{n: count()}}}}
+               out: {{type: stdout, from: sums}}",
+            broker.url()
+        ));
+        agent.start();
+        let mut sender = broker.welcome(false, &[]);
+        let grant = sender.suback(1);
+        sender.send_bytes(&grant);
+        shares_commits(&agent, sender)
     });
 }
 

@@ -1,10 +1,7 @@
 //! What the agent itself has written, and a card or a broker may have changed.
 
-use std::path::Path;
-use std::sync::Arc;
-
 use weirgate::parsers::{Bundle, Selector};
-use weirgate_core::content::{Claim, StoredFile};
+use weirgate_core::content::Claim;
 use weirgate_core::event::{Event, EventKind};
 use weirgate_core::testing::{START, parsed, record};
 use weirgate_core::{Map, Record, RecordId, Value};
@@ -36,23 +33,6 @@ pub const ALL: &[Harness] = &[
     Harness::new("selector", selector, || owned([b"all", b"gw-1,gw-2", b"region=north,model=x2"])),
 ];
 
-#[derive(Debug)]
-struct AnyFile(u64, u64);
-
-impl StoredFile for AnyFile {
-    fn id(&self) -> u64 {
-        self.0
-    }
-
-    fn size(&self) -> u64 {
-        self.1
-    }
-
-    fn path(&self) -> &Path {
-        Path::new("")
-    }
-}
-
 fn records() -> Vec<Record> {
     let attributes = Map::from_iter([("topic", Value::from("a/b")), ("at", START.into()), ("n", 7.into())]);
     let numbered =
@@ -76,7 +56,7 @@ fn payload(body: Vec<u8>) -> Option<bytes::Bytes> {
 fn row(input: &[u8]) {
     let Some(given) = payload(sealed(&[VERSION], input)) else { return };
     _ = ids_with(&given, &[("topic".into(), "a/b".into())]);
-    let decode = |payload| decode_records(&payload, |id, size| Claim(Arc::new(AnyFile(id, size))));
+    let decode = |payload| decode_records(&payload, |stamp| Claim::plain("", stamp));
     let Ok(records) = decode(given) else { return };
     let again = decode(payload(encode_records(&records).body).unwrap()).unwrap();
     // As text, in which NaN equals itself.

@@ -51,6 +51,8 @@ pub struct Effects {
     pub after_commit: Vec<AfterCommit>,
     /// A sender waits for that.
     pub is_awaited: bool,
+    /// It sends nothing more meanwhile.
+    pub is_urgent: bool,
     /// How many records were received or created, and their size.
     pub made: (u64, u64),
 }
@@ -80,6 +82,7 @@ struct Work {
     counters: Vec<(&'static str, u64)>,
     after_commit: Vec<AfterCommit>,
     is_awaited: bool,
+    is_urgent: bool,
 }
 
 /// The processor's side.
@@ -169,7 +172,7 @@ impl Session {
     /// Whether a source has made enough for one batch.
     pub fn is_full(&self) -> bool {
         let (records, bytes) = self.work.made;
-        self.context.batch.is_reached(records, bytes * self.context.monitor.growth())
+        self.context.batch.is_reached(records, self.context.growth.of(bytes))
     }
 
     /// Whether a transform that makes records from its state has made enough for one batch.
@@ -280,6 +283,12 @@ impl Session {
 
     /// Runs a source's `action` once this batch and all before it are safe: the moment to acknowledge a sender.
     pub fn after_commit(&mut self, action: impl FnOnce() + 'static) {
+        self.work.is_urgent = true;
+        self.acknowledge_after_commit(action);
+    }
+
+    /// Like [`Self::after_commit`], for one sender that goes on sending meanwhile. While it does, the commit may gather.
+    pub fn acknowledge_after_commit(&mut self, action: impl FnOnce() + 'static) {
         self.work.is_awaited = true;
         self.tidy_after_commit(action);
     }
@@ -338,6 +347,7 @@ impl Session {
             state,
             after_commit: work.after_commit,
             is_awaited: work.is_awaited,
+            is_urgent: work.is_urgent,
             made: work.made,
         })
     }

@@ -12,7 +12,7 @@ use anyhow::Result;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tracing::Instrument;
-use weirgate_core::record::BatchSize;
+use weirgate_core::record::{BatchSize, Growth};
 use weirgate_core::registry::{OpenSource, Opener, Role};
 use weirgate_core::session::State;
 use weirgate_core::{Clock, Context, Device, Importer, Monitor, Port, Record, Session, Text};
@@ -21,7 +21,7 @@ use weirgate_store::{DEAD_LETTERS, Key, Store};
 use super::switches::Switches;
 use super::{Controller, FlowStatus, Order, ProcessorStatus, RETRY_SUFFIX, kept_state};
 use crate::plan::{Limits, Step};
-use crate::root::Root;
+use crate::root::{Commits, Root};
 use crate::run::{Ledger, Pacer, Run};
 use crate::shells::instance::Instance;
 use crate::shells::transform::TransformShell;
@@ -41,6 +41,7 @@ struct Shell {
     /// It is a sink, and has not finished yet.
     must_finish: bool,
     place: watch::Sender<Place>,
+    commits: Commits,
     task: JoinHandle<()>,
 }
 
@@ -79,7 +80,7 @@ impl Running {
         controller: Addr<Controller>,
         finished: watch::Sender<bool>,
     ) -> Self {
-        let unanchored = Root::start(store.clone(), store.quota().for_queues(), None);
+        let unanchored = Root::start(store.clone(), store.quota().for_queues(), Growth::default(), None);
         let (wired, shells, monitors, workers) = Default::default();
         Self {
             plan: None,
@@ -179,9 +180,22 @@ impl Running {
         for step in starting {
             self.start_root(&plan, step, states.remove(&step.name).unwrap_or_default());
         }
+        self.link_upstream(&plan);
         self.feed_retries().await?;
         self.pass_on_the_end().await;
         Ok(())
+    }
+
+    fn link_upstream(&self, plan: &Plan) {
+        let shell_of =
+            |step: &Step| self.shells.iter().find(|shell| shell.processor == step.name && !shell.feeds_retries);
+        for (step, root) in plan.steps.iter().filter_map(|step| Some((step, shell_of(step)?))) {
+            let stateful =
+                plan.downstream(&step.name, |_| true).into_iter().filter(|it| it.role == Role::StatefulTransform);
+            for reader in stateful.filter_map(shell_of) {
+                reader.place.send_modify(|place| place.upstream.push(root.commits.clone()));
+            }
+        }
     }
 
     /// Unless it `goes_on`, every shell must have stopped.
@@ -249,6 +263,7 @@ impl Running {
             run: self.run.map(|run| run.id).unwrap_or_default(),
             is_job: plan.is_job(),
             batch: self.intake.fit(BatchSize::for_queue(limit)),
+            growth: Growth::default(),
         };
         let port = |(at, name)| {
             let inlets = plan.readers(&step.name, Port(at)).filter_map(|reader| self.wired[&reader.name].inlet.clone());
@@ -276,7 +291,8 @@ impl Running {
             is_prompt,
         });
         let inlet = queue.or_else(|| self.start_instances(step, &outlets));
-        Place { outlets, inlet, is_held: self.switches.holds(plan, &step.name), is_leaving: false, is_finishing: false }
+        let is_held = self.switches.holds(plan, &step.name);
+        Place { outlets, inlet, is_held, is_leaving: false, is_finishing: false, upstream: Vec::new() }
     }
 
     fn start_instances(&mut self, step: &Step, outlets: &Arc<Outlets>) -> Option<Inlet> {
@@ -328,7 +344,7 @@ impl Running {
         self.next_serial += 1;
         let role = (!feeds_retries).then_some(place.outlets.role);
         let account = self.ledger.as_ref().map(|ledger| ledger.account(&key.name, role, context.monitor.clone()));
-        let root = Root::start(self.store.clone(), context.importer.limit, account);
+        let root = Root::start(self.store.clone(), context.importer.limit, context.growth.clone(), account);
         let pacer = match &self.plan {
             Some(plan) if role == Some(Role::Sink) => Rc::new(Pacer::new(&plan.limits)),
             _ => self.intake.clone(),
@@ -336,7 +352,7 @@ impl Running {
         let ((sender, place), finishing) = (watch::channel(place), controller.clone());
         let on_finish = Box::new(move || finishing.do_send(Order::SinkFinished(serial)));
         let on_end = Box::new(move || controller.do_send(Order::Ended(serial)));
-        let span = context.monitor.span().clone();
+        let (span, commits) = (context.monitor.span().clone(), root.commits());
         let task =
             span.in_scope(|| run(Harness { key, root, store: self.store.clone(), place, on_end, on_finish, pacer }));
         let task = actix::spawn(task.instrument(span));
@@ -347,6 +363,7 @@ impl Running {
             has_ended: false,
             must_finish: role == Some(Role::Sink) && !self.is_closed,
             place: sender,
+            commits,
             task,
         });
     }
@@ -356,7 +373,8 @@ impl Running {
         let start = |(name, open): (Text, OpenSource)| {
             let (plan, place) = (self.plan.as_ref()?, self.wired.get(&name).filter(|it| !it.is_held)?.clone());
             let context = place.outlets.context.clone();
-            let (root, store) = (Root::start(self.store.clone(), context.importer.limit, None), self.store.clone());
+            let (root, store) =
+                (Root::start(self.store.clone(), context.importer.limit, Growth::default(), None), self.store.clone());
             let session = Session::new(context, &plan.step(&name)?.description.ports, State::default())
                 .keeping_provenance(store.quota().keeps_provenance());
             let (key, (sender, place)) = (Key::new(&plan.flow, &format!("{name}.errand")), watch::channel(place));

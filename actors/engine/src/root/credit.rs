@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 
 use tokio::sync::Notify;
 use weirgate_core::memory::fitted;
+use weirgate_core::record::Growth;
 use weirgate_core::session::AfterCommit;
 
 const MAX_TREES: usize = 64;
@@ -28,23 +29,19 @@ pub struct Credit {
     loans: RefCell<VecDeque<Loan>>,
     /// Records and bytes.
     lent: Cell<(u64, u64)>,
-    growth: Cell<u32>,
+    growth: Growth,
     repaid: Notify,
 }
 
 impl Credit {
-    pub fn new(max_bytes: u64) -> Self {
-        let growth = Cell::new(FIRST_GROWTH);
+    pub fn new(max_bytes: u64, growth: Growth) -> Self {
+        growth.set(FIRST_GROWTH);
         Self { max_bytes, loans: RefCell::default(), lent: Cell::default(), growth, repaid: Notify::new() }
-    }
-
-    pub fn growth(&self) -> u32 {
-        self.growth.get()
     }
 
     /// Any credit at all is enough for one more batch, so a large one is never starved.
     pub fn is_available(&self) -> bool {
-        let (records, bytes) = (self.lent.get().0, self.lent.get().1 * u64::from(self.growth()));
+        let (records, bytes) = (self.lent.get().0, self.growth.of(self.lent.get().1));
         self.loans.borrow().len() < MAX_TREES && records < fitted(MAX_RECORDS) as u64 && bytes < self.max_bytes
     }
 
@@ -52,8 +49,8 @@ impl Credit {
         self.wait_until(|| self.is_available()).await;
     }
 
-    pub async fn all_repaid(&self) {
-        self.wait_until(|| self.loans.borrow().is_empty()).await;
+    pub fn open_trees(&self) -> u64 {
+        self.loans.borrow().len() as u64
     }
 
     pub fn lend(&self, loan: Loan) {
@@ -66,7 +63,7 @@ impl Credit {
         let loans: Vec<_> = self.loans.borrow_mut().drain(..trees).collect();
         let usual = loans.iter().map(|loan| loan.bytes).sum::<u64>() * USUAL_GROWTH;
         if let Some(growth) = leaf_bytes.checked_div(usual) {
-            self.growth.update(|before| (growth.clamp(1, MAX_GROWTH) as u32).max(before / 2));
+            self.growth.set((growth.clamp(1, MAX_GROWTH) as u32).max(self.growth.get() / 2));
         }
         for loan in loans {
             self.lent.update(|(records, bytes)| (records - loan.records, bytes - loan.bytes));
@@ -75,7 +72,7 @@ impl Credit {
         self.repaid.notify_waiters();
     }
 
-    async fn wait_until(&self, holds: impl Fn() -> bool) {
+    pub async fn wait_until(&self, holds: impl Fn() -> bool) {
         while !holds() {
             self.repaid.notified().await;
         }

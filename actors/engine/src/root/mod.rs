@@ -12,11 +12,12 @@ use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, SpawnHandle, WrapFuture};
 use weirgate_core::Record;
+use weirgate_core::record::Growth;
 use weirgate_core::session::{Effects, Lane, Output, Route};
 use weirgate_store::{Commit, Key, Release, SpillVerdict, Store, failpoint, one_way_messages};
 
 use self::credit::{Credit, Loan};
-use self::pace::{LARGE_BYTES, Pace};
+use self::pace::{Pace, Way};
 use self::trees::{Next, Trees};
 use crate::run::Account;
 use crate::wiring::{Anchor, Outlets, Step, new_edge};
@@ -52,11 +53,15 @@ one_way_messages!(Ack, Unanchored, Abandon, Hurry);
 struct Shared {
     credit: Credit,
     next_tree: Cell<u64>,
-    /// The shell waits for all to be committed.
-    is_hurried: Cell<bool>,
+    /// Somebody waits for the trees before this one to be committed.
+    hurried_until: Cell<u64>,
 }
 
 impl Shared {
+    fn is_hurried(&self) -> bool {
+        self.next_tree.get() - self.credit.open_trees() < self.hurried_until.get()
+    }
+
     fn open_tree(&self, root: Addr<RootActor>, loan: Loan) -> Step {
         self.credit.lend(loan);
         Step::new(Anchor { root, tree: self.next_tree.replace(self.next_tree.get() + 1) }, 0)
@@ -107,21 +112,15 @@ impl RootActor {
         }
         let Some(ready) = self.trees.ready().filter(|_| !self.is_committing) else { return };
         let (now, bytes) = (Instant::now(), ready.bytes());
-        let is_light = self.store.spares_flash() && bytes < LARGE_BYTES && ready.spilled.is_empty();
-        // A job's totals need a write in any case.
-        let is_deliverable = is_light && ready.is_deliverable() && self.account.is_none();
-        let is_offered = is_deliverable && self.pace.chooses_delivery(ready.is_awaited, now);
-        // What a queue's reader passes on has waited once already.
-        let is_wanted = ready.can_wait() || ready.release.is_some() && !ready.appends.is_empty();
-        let is_stranded = ready.needs_storage && !ready.has_waiting_reader;
-        let may_gather = is_light && !is_offered && !is_wanted && !self.shared.is_hurried.get();
-        let wait = match ready.is_awaited {
-            _ if !may_gather || !self.shared.credit.is_available() => None,
-            true if is_stranded => self.pace.keeps_sender_waiting_for(now),
-            true => None,
-            false => self.pace.gathers_for(now),
+        let way = match self.store.spares_flash() {
+            false => Way::Store,
+            true => {
+                let may_gather = !self.shared.is_hurried() && self.shared.credit.is_available();
+                // A job's totals need a write in any case.
+                self.pace.choose(ready, self.account.is_none(), may_gather, now)
+            }
         };
-        if let Some(wait) = wait {
+        if let Way::Gather(wait) = way {
             self.gathering.get_or_insert_with(|| context.notify_later(Hurry, wait));
             return;
         }
@@ -130,7 +129,7 @@ impl RootActor {
         self.is_committing = true;
         self.unanswered.push_back(Unanswered { trees, bytes, is_safe: false });
         let number = self.answered + self.unanswered.len() - 1;
-        if is_offered {
+        if let Way::Offer = way {
             self.offer(commit, number, context);
         } else {
             self.pace.note_stored(bytes, has_gathered && trees == 1, now);
@@ -255,6 +254,27 @@ fn loan_for(records: &[Record]) -> Loan {
     Loan { records: records.len() as u64, bytes: records.iter().map(Record::size).sum(), ..Loan::default() }
 }
 
+/// Lets one wait for a root's commits.
+#[derive(Clone)]
+pub struct Commits {
+    actor: Addr<RootActor>,
+    shared: Rc<Shared>,
+}
+
+impl Commits {
+    /// Ends any gathering, and waits for the trees that are open now. False if there were none.
+    pub async fn hurry(&self) -> bool {
+        let Shared { credit, next_tree, hurried_until } = &*self.shared;
+        let (until, were_open) = (next_tree.get(), credit.open_trees() > 0);
+        if were_open {
+            hurried_until.set(until);
+            self.actor.do_send(Hurry);
+            credit.wait_until(|| next_tree.get() - credit.open_trees() >= until).await;
+        }
+        were_open
+    }
+}
+
 /// A shell's handle on its root. Dropping it abandons the trees that are still open.
 pub struct Root {
     pub actor: Addr<RootActor>,
@@ -263,10 +283,13 @@ pub struct Root {
 
 impl Root {
     /// `limit` is the smallest share among the queues that its trees end in.
-    pub fn start(store: Store, limit: u64, account: Option<Account>) -> Self {
+    pub fn start(store: Store, limit: u64, growth: Growth, account: Option<Account>) -> Self {
         let max_bytes = (limit / 2).clamp(1, credit::MAX_BYTES);
-        let shared =
-            Rc::new(Shared { credit: Credit::new(max_bytes), next_tree: Cell::new(0), is_hurried: Cell::new(false) });
+        let shared = Rc::new(Shared {
+            credit: Credit::new(max_bytes, growth),
+            next_tree: Cell::new(0),
+            hurried_until: Cell::new(0),
+        });
         let actor = RootActor {
             shared: shared.clone(),
             trees: Trees::new(max_bytes / 2),
@@ -286,15 +309,12 @@ impl Root {
         self.shared.credit.available().await;
     }
 
-    pub fn growth(&self) -> u32 {
-        self.shared.credit.growth()
+    pub fn commits(&self) -> Commits {
+        Commits { actor: self.actor.clone(), shared: self.shared.clone() }
     }
 
     pub async fn all_committed(&self) {
-        self.shared.is_hurried.set(true);
-        self.actor.do_send(Hurry);
-        self.shared.credit.all_repaid().await;
-        self.shared.is_hurried.set(false);
+        while self.commits().hurry().await {}
     }
 
     /// Opens a tree with what the root's own session did.
@@ -304,6 +324,7 @@ impl Root {
             self.shared.open_tree(self.actor.clone(), Loan { records, bytes, after_commit: effects.after_commit });
         step.commit.state = effects.state.into_iter().map(|change| (owner.clone(), change)).collect();
         (step.commit.release, step.commit.is_awaited) = (release, effects.is_awaited);
+        step.commit.is_urgent = effects.is_urgent;
         step.emit(outlets, effects.output);
         step.send();
     }

@@ -2,10 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use weirgate_store::Commit;
+
 /// Where nobody waits, small commits are this far apart.
 const GATHERING: Duration = Duration::from_secs(1);
 /// A commit of this many bytes uses its pages well.
-pub const LARGE_BYTES: u64 = 64 << 10;
+const LARGE_BYTES: u64 = 64 << 10;
 /// How many commits go at once after gathering gained nothing, as when the next input depends on the last output.
 const SPARED_COMMITS: u32 = 16;
 
@@ -18,6 +20,14 @@ const SUSPICION_AFTER_FALSE_ALARM: Duration = Duration::from_secs(10);
 /// A sender that sends nothing more for this long may have filled its window, and is not tried again for a while.
 const SILENCE: Duration = Duration::from_millis(250);
 const REST_AFTER_SILENCE: Duration = Duration::from_secs(60);
+
+pub enum Way {
+    /// The light path.
+    Offer,
+    /// Wait this much longer for more to share the write.
+    Gather(Duration),
+    Store,
+}
 
 pub struct Pace {
     last_arrival: Option<Instant>,
@@ -48,8 +58,26 @@ impl Default for Pace {
 }
 
 impl Pace {
+    pub fn choose(&mut self, commit: &Commit, may_offer: bool, may_gather: bool, now: Instant) -> Way {
+        if commit.bytes() >= LARGE_BYTES || !commit.spilled.is_empty() {
+            return Way::Store;
+        }
+        if may_offer && commit.is_deliverable() && self.chooses_delivery(commit.is_awaited, now) {
+            return Way::Offer;
+        }
+        // What a queue's reader passes on has waited once already.
+        let is_wanted = commit.can_wait() || commit.release.is_some() && !commit.appends.is_empty();
+        let wait = match commit.is_awaited {
+            _ if is_wanted || !may_gather => None,
+            true if commit.needs_storage && !commit.is_urgent => self.keeps_sender_waiting_for(now),
+            true => None,
+            false => self.gathers_for(now),
+        };
+        wait.map_or(Way::Store, Way::Gather)
+    }
+
     /// Whether to try the light path. A sender with a full window would get no more than one window a round trip.
-    pub fn chooses_delivery(&mut self, is_awaited: bool, now: Instant) -> bool {
+    fn chooses_delivery(&mut self, is_awaited: bool, now: Instant) -> bool {
         let is_hurried = is_awaited && self.last_answer.is_some_and(|answer| now - answer < HARD_ON_THE_HEELS);
         if is_hurried {
             let (since, stored) = self.hurried.get_or_insert((now, 0));
@@ -64,13 +92,13 @@ impl Pace {
     }
 
     /// How much longer a small commit that nobody waits for should gather.
-    pub fn gathers_for(&self, now: Instant) -> Option<Duration> {
+    fn gathers_for(&self, now: Instant) -> Option<Duration> {
         let wait = (self.last_stored? + GATHERING).checked_duration_since(now)?;
         (self.spared == 0 && !wait.is_zero()).then_some(wait)
     }
 
-    /// The same for a commit that its sender waits for, and no reader. It gathers only while more keeps coming.
-    pub fn keeps_sender_waiting_for(&mut self, now: Instant) -> Option<Duration> {
+    /// The same for a commit that its sender waits for, and that is not urgent. It gathers only while more keeps coming.
+    fn keeps_sender_waiting_for(&mut self, now: Instant) -> Option<Duration> {
         let is_resting = self.fell_silent_at.is_some_and(|silence| now - silence < REST_AFTER_SILENCE);
         let wait = self.gathers_for(now).filter(|_| !is_resting)?;
         let patience = (self.last_arrival? + SILENCE).saturating_duration_since(now);

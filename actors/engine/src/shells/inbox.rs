@@ -15,7 +15,7 @@ async fn feed(harness: &Harness) -> anyhow::Result<()> {
     let (mut from, mut wait) = (0, Wait::ForRecordsOrEndOfStream);
     loop {
         harness.root.credit().await;
-        let page = harness.store.read(&harness.key, from, wait).await?;
+        let page = harness.store.read_verified(&harness.key, from, wait).await?;
         let (place, has_ended) = (harness.place.borrow().clone(), page.records.is_empty());
         from = page.end();
         let mut step =

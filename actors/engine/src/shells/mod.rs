@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use weirgate_core::Monitor;
 use weirgate_store::{Key, Store};
 
-use crate::root::Root;
+use crate::root::{Commits, Root};
 use crate::run::Pacer;
 use crate::wiring::{Inlet, Outlets};
 
@@ -43,6 +43,8 @@ pub struct Place {
     pub is_leaving: bool,
     /// The job has delivered everything, and its sinks are to finish.
     pub is_finishing: bool,
+    /// For a stateful transform, the roots that its records come by, the furthest first.
+    pub upstream: Vec<Commits>,
 }
 
 /// What every root's shell has.

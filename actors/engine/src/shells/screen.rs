@@ -1,4 +1,4 @@
-//! A sink's rules for what is not worth sending any more: `max_age` and `latest_by`.
+//! What a sink is not to be given: by `max_age`, by `latest_by`, or since its file is damaged.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -62,8 +62,18 @@ impl Screen {
         self.scanned = self.scanned.max(page.end());
     }
 
-    /// The outcome of a record that is not to be sent.
-    pub fn verdict(&self, offset: u64, record: &Record, now: Timestamp) -> Option<Outcome> {
+    /// The outcome of each record that is not to be sent. It is empty if there can be none.
+    pub fn verdicts(&self, page: &Page, now: Timestamp) -> Vec<Option<Outcome>> {
+        if self.recheck_after().is_none() && page.records.iter().all(|record| record.content.damage().is_none()) {
+            return Vec::new();
+        }
+        (page.first..).zip(&page.records).map(|(offset, record)| self.verdict(offset, record, now)).collect()
+    }
+
+    fn verdict(&self, offset: u64, record: &Record, now: Timestamp) -> Option<Outcome> {
+        if let Some(damage) = record.content.damage() {
+            return Some(Outcome::Failed(damage));
+        }
         // A record stamped before the clock was set is of unknown age, and setting the clock must not expire it.
         let age = || Duration::try_from(now.duration_since(record.time)).ok().filter(|_| is_synced(record.time));
         if self.options.max_age.is_some_and(|max_age| age().is_some_and(|age| age > max_age.0)) {

@@ -220,10 +220,7 @@ impl Feeder<'_> {
                 self.harness.root.all_committed().await;
                 self.harness.store.write_releases(&self.harness.key).await?;
             }
-            let (now, screen) = (self.context.clock.now(), &self.screen);
-            let verdicts =
-                |page: &Page| (page.first..).zip(&page.records).map(|(at, it)| screen.verdict(at, it, now)).collect();
-            let verdicts: Vec<_> = if screen.recheck_after().is_some() { verdicts(page) } else { Vec::new() };
+            let verdicts = self.screen.verdicts(page, self.context.clock.now());
             let screened_out = verdicts.iter().take_while(|verdict| verdict.is_some()).count();
             if screened_out > 0 {
                 let parcel = self.hand(page, screened_out);
@@ -261,7 +258,7 @@ impl Feeder<'_> {
         let (harness, window, monitor) = (self.harness, self.window, self.context.monitor.clone());
         window.until(|| !window.is_full()).await;
         loop {
-            let read = harness.store.read(&harness.key, from, self.wait);
+            let read = harness.store.read_verified(&harness.key, from, self.wait);
             let show_idleness = async {
                 window.until(|| window.is_empty()).await;
                 monitor.set_activity(Activity::WaitingForInput);

@@ -16,7 +16,6 @@ struct SourceShell {
 
 /// Opens the source now, and gives the task that runs it.
 pub fn start(harness: Harness, session: Session, open: OpenSource) -> impl Future<Output = ()> {
-    session.context().monitor.set_growth(harness.root.growth());
     let source = guarded(|| open(&session));
     let mut shell = SourceShell { session, open, source, backoff: Backoff::default() };
     async move {
@@ -39,7 +38,6 @@ impl SourceShell {
         loop {
             monitor.set_activity(Activity::WaitingForOutput);
             harness.root.credit().await;
-            monitor.set_growth(harness.root.growth());
             monitor.set_activity(Activity::WaitingForInput);
             match self.read(harness).await {
                 Ok(Progress::More) => self.backoff.succeeded(&monitor),

@@ -1,7 +1,8 @@
 //! Feeds a stateful transform from its stored queue, and wakes it when it is due.
 //!
 //! - Its state and its queue's position commit together, with whatever it emitted.
-//! - A timer fires only while no record waits, so a backlog never looks like silence.
+//! - A timer fires only while no record waits, so a backlog never looks like silence. What is still on its way to
+//!   the queue is committed first.
 //! - With nothing due, there is no timer.
 //! - While it emits nothing, state and position are written in arrears, to spare the flash. After a crash the same
 //!   records lead to the same state again.
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use weirgate_core::monitor::Activity;
 use weirgate_core::session::Effects;
 use weirgate_core::{Monitor, Progress, Record, Text};
@@ -29,6 +30,10 @@ const ARREARS_BYTES: u64 = 1 << 20;
 const ARREARS_IN_A_BACKLOG: u64 = 64 << 20;
 /// Records are not kept waiting in memory for longer: they may be purged in the meantime.
 const PAGE_SHELF_LIFE: Duration = Duration::from_secs(1);
+/// A timer waits no longer for records on their way, which a full queue could hold for ever.
+const UPSTREAM_PATIENCE: Duration = Duration::from_secs(2);
+/// What a stateful transform in between is given to pass on what has just reached it.
+const PASSING_ON: Duration = Duration::from_millis(20);
 
 struct Arrears {
     state: BTreeMap<Text, Option<Bytes>>,
@@ -118,8 +123,11 @@ impl StatefulShell<'_> {
                 self.settle_arrears();
                 return Ok(());
             }
-            () = sleep_unless_never(due) => (store.read(key, self.page.first, Wait::No).await?, false),
-            page = store.read(key, self.page.first, self.wait) => (page?, true),
+            () = sleep_unless_never(due) => {
+                _ = timeout(UPSTREAM_PATIENCE, self.hurry_upstream()).await;
+                (store.read_verified(key, self.page.first, Wait::No).await?, false)
+            }
+            page = store.read_verified(key, self.page.first, self.wait) => (page?, true),
         };
         (self.page, self.read_at) = (page, Instant::now());
         if !self.page.records.is_empty() {
@@ -140,6 +148,16 @@ impl StatefulShell<'_> {
             self.wait = Wait::ForRecords;
         }
         Ok(())
+    }
+
+    async fn hurry_upstream(&self) {
+        let (upstream, mut has_moved) = (self.harness.place.borrow().upstream.clone(), false);
+        for commits in upstream {
+            if has_moved {
+                sleep(PASSING_ON).await;
+            }
+            has_moved = commits.hurry().await;
+        }
     }
 
     fn flush(&mut self) -> Result<Progress> {

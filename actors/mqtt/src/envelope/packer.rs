@@ -1,6 +1,5 @@
 //! Fills one envelope from the records that a sink holds, and keeps envelopes at a size that suits the link.
 
-use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
@@ -158,7 +157,7 @@ impl Packer {
         let end = at + bytes.len() as u64;
         match (&in_memory, &record.content) {
             (Some(all), _) => bytes.copy_from_slice(&all[at as usize..end as usize]),
-            (None, Content::File(claim)) => File::open(claim.0.path())?.read_exact_at(&mut bytes, at)?,
+            (None, Content::File(claim)) => claim.open()?.read_exact_at(&mut bytes, at)?,
             (None, _) => unreachable!("only a file is not in memory"),
         }
         self.written = in_memory.filter(|_| end < size).map(|all| (record.id, all));

@@ -173,7 +173,7 @@ impl Unpacker {
     fn answer(&self, session: &mut Session, stream: Stream) {
         let Some(answer) = self.passes.get(&stream.key).cloned() else { return };
         let (answers, link) = (self.answers.clone(), self.link.clone());
-        session.after_commit(move || {
+        session.acknowledge_after_commit(move || {
             answers.add(stream.key, &stream.topic, answer);
             link.wake();
         });

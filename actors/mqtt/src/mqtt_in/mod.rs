@@ -175,7 +175,7 @@ impl MqttIn {
             unpacker.write_part(session).await?;
         }
         match receipt {
-            Some(receipt) if receipt.is_awaited() => session.after_commit(|| receipt.acknowledge()),
+            Some(receipt) if receipt.is_awaited() => session.acknowledge_after_commit(|| receipt.acknowledge()),
             Some(receipt) => session.tidy_after_commit(|| receipt.acknowledge()),
             None => return Ok(false),
         }

@@ -1,6 +1,5 @@
 //! Draws lines, CSV rows or JSON items from a record's content, holding no more than one of them in memory.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::sync::Arc;
 
@@ -41,9 +40,7 @@ impl Input {
         charset: Option<Charset>,
     ) -> io::Result<Self> {
         let (ahead, rest): (_, Option<Box<dyn Read + Send>>) = match content {
-            Content::File(claim) => {
-                (Bytes::new(), Some(Box::new(charset::decoding(File::open(claim.0.path())?, charset))))
-            }
+            Content::File(claim) => (Bytes::new(), Some(Box::new(charset::decoding(claim.open()?, charset)))),
             in_memory => (charset::decode(in_memory.to_bytes(u64::MAX)?, charset), None),
         };
         let max_part = usize::try_from(max_part.0).unwrap_or(usize::MAX);

@@ -14,9 +14,9 @@ use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use weirgate_core::Content;
-use weirgate_core::content::{Assembly, Part};
+use weirgate_core::content::{Assembly, Part, Stamp};
 
-use super::{INLINE_BYTES, Volumes};
+use super::{INLINE_BYTES, Volumes, verifying};
 use crate::folder::sync_folder;
 
 const SYNC_BYTES: u64 = 1 << 20;
@@ -120,10 +120,11 @@ impl Volumes {
             return Ok(Assembly::Grown);
         }
         file.sync_data()?;
-        let claim = self.new_file(draft.volume, std::mem::take(&mut draft.taken));
-        fs::rename(path, claim.0.path())?;
+        let (size, checksum) = verifying::measure(&path)?;
+        let held = self.new_file(draft.volume, std::mem::take(&mut draft.taken));
+        fs::rename(path, held.0.path())?;
         sync_folder(&self.folders[draft.volume])?;
-        Ok(Assembly::Whole(Content::File(claim)))
+        Ok(Assembly::Whole(Content::File(self.claim(Stamp { id: held.id(), size, checksum }))))
     }
 
     fn discard(&self, sender: u64, draft: &Draft) {

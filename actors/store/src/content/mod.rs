@@ -5,6 +5,7 @@
 //! - Uses are counted again from the rows at each start, and a file with none is what a crash left behind.
 
 mod drafts;
+mod verifying;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -16,10 +17,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use actix::{Actor, Addr, Context, Handler};
 use anyhow::{Context as _, Result};
-use weirgate_core::content::{Assembly, Claim, ContentStore, Part, StoredFile};
+use weirgate_core::content::{Assembly, Claim, ContentStore, Part, Stamp, StoredFile};
 use weirgate_core::{Content, RecordId};
 
 use self::drafts::{Draft, Drafts};
+use self::verifying::Verdict;
 use crate::folder::{create_private, free_space, sync_folder};
 use crate::format::Place;
 use crate::{Quota, StorageSettings, failpoint, one_way_messages};
@@ -52,6 +54,7 @@ struct Entry {
     volume: usize,
     size: u64,
     uses: u32,
+    verdict: Verdict,
 }
 
 pub struct Volumes {
@@ -84,7 +87,8 @@ impl Volumes {
             for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
                 let (Ok(name), Ok(about)) = (entry.file_name().into_string(), entry.metadata()) else { continue };
                 let id = name.strip_suffix(".bin").and_then(|id| u64::from_str_radix(id, 16).ok());
-                files.extend(id.map(|id| (id, Entry { volume, size: about.len(), uses: 0 })));
+                files
+                    .extend(id.map(|id| (id, Entry { volume, size: about.len(), uses: 0, verdict: Verdict::Unknown })));
                 drafts.extend(Draft::found(&name, volume, about.len()));
             }
         }
@@ -126,9 +130,14 @@ impl Volumes {
         files.extract_if(|_, entry| entry.uses == 0).map(forget).collect()
     }
 
-    pub fn claim(self: &Arc<Self>, id: u64, size: u64) -> Claim {
-        self.add_use(id);
-        Claim(Arc::new(Use { id, size, path: self.path_of(id), volumes: self.clone() }))
+    pub fn claim(self: &Arc<Self>, stamp: Stamp) -> Claim {
+        self.add_use(stamp.id);
+        Claim(Arc::new(Use { stamp, path: self.path_of(stamp.id), volumes: self.clone() }))
+    }
+
+    /// Keeps a file from being deleted. The claim is no record's content.
+    pub fn hold(self: &Arc<Self>, id: u64) -> Claim {
+        self.claim(Stamp { id, ..Stamp::default() })
     }
 
     pub fn read(&self, place: &Place) -> io::Result<Vec<u8>> {
@@ -146,8 +155,8 @@ impl Volumes {
         let volume = self.volume_for(expected)?;
         // Until the file is whole this is its only use, so any failure deletes it.
         let draft = self.new_file(volume, 0);
-        let id = draft.0.id();
-        let mut writer = Metered { volumes: self, id, file: File::create_new(draft.0.path())?, written: 0, taken: 0 };
+        let (id, file) = (draft.id(), File::create_new(draft.0.path())?);
+        let mut writer = Metered { volumes: self, id, file, written: 0, taken: 0, checksum: crc32fast::Hasher::new() };
         writer.take_room(expected)?;
         fill(&mut writer)?;
         failpoint::reach("content.before_sync")?;
@@ -156,7 +165,7 @@ impl Volumes {
         failpoint::reach("content.after_sync")?;
         self.used.fetch_sub(writer.taken - writer.written, Relaxed);
         self.files().entry(id).and_modify(|entry| entry.size = writer.written);
-        Ok(self.claim(id, writer.written))
+        Ok(self.claim(Stamp { id, size: writer.written, checksum: writer.checksum.finalize() }))
     }
 
     fn volume_for(&self, bytes: u64) -> io::Result<usize> {
@@ -173,8 +182,8 @@ impl Volumes {
     fn new_file(self: &Arc<Self>, volume: usize, size: u64) -> Claim {
         let id = RecordId::fresh();
         let id = id.epoch.wrapping_add(id.counter);
-        self.files().insert(id, Entry { volume, size, uses: 0 });
-        self.claim(id, size)
+        self.files().insert(id, Entry { volume, size, uses: 0, verdict: Verdict::sound() });
+        self.hold(id)
     }
 
     fn take_room(&self, more: u64) -> io::Result<()> {
@@ -230,6 +239,7 @@ struct Metered<'a> {
     file: File,
     written: u64,
     taken: u64,
+    checksum: crc32fast::Hasher,
 }
 
 impl Metered<'_> {
@@ -250,6 +260,7 @@ impl Write for Metered<'_> {
         self.take_room(self.written + bytes.len() as u64)?;
         let written = self.file.write(bytes)?;
         self.written += written as u64;
+        self.checksum.update(&bytes[..written]);
         Ok(written)
     }
 
@@ -277,8 +288,7 @@ impl ContentStore for SharedVolumes {
 pub struct SharedVolumes(pub Arc<Volumes>);
 
 struct Use {
-    id: u64,
-    size: u64,
+    stamp: Stamp,
     path: PathBuf,
     volumes: Arc<Volumes>,
 }
@@ -290,12 +300,12 @@ impl std::fmt::Debug for Use {
 }
 
 impl StoredFile for Use {
-    fn id(&self) -> u64 {
-        self.id
+    fn stamp(&self) -> Stamp {
+        self.stamp
     }
 
-    fn size(&self) -> u64 {
-        self.size
+    fn is_damaged(&self) -> bool {
+        self.volumes.files().get(&self.stamp.id).is_none_or(|entry| matches!(entry.verdict, Verdict::Damaged))
     }
 
     fn path(&self) -> &Path {
@@ -305,6 +315,6 @@ impl StoredFile for Use {
 
 impl Drop for Use {
     fn drop(&mut self) {
-        self.volumes.end_use(self.id);
+        self.volumes.end_use(self.stamp.id);
     }
 }

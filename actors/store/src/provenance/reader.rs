@@ -56,7 +56,7 @@ impl Reader {
     }
 
     pub fn records(&self, batch: &Batch) -> Vec<Record> {
-        format::decode_records(&batch.payload, |id, size| self.volumes.claim(id, size)).unwrap_or_default()
+        format::decode_records(&batch.payload, |stamp| self.volumes.claim(stamp)).unwrap_or_default()
     }
 
     fn payload(&self, body: Bytes) -> Option<Bytes> {

@@ -164,7 +164,7 @@ impl Queues {
             bytes < READ_BYTES && first + count < offsets.end
         })?;
         let files = self.database()?.files(key, offsets.start..read.rest.start)?;
-        read.claims = files.into_iter().map(|file| self.volumes.claim(file, 0)).collect();
+        read.claims = files.into_iter().map(|id| self.volumes.hold(id)).collect();
         Ok(read)
     }
 }

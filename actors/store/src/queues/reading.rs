@@ -12,7 +12,7 @@ use super::Queues;
 use crate::database::{Fault, Result, Write};
 use crate::format::{self, Body};
 use crate::messages::Read;
-use crate::{Key, Page, Wait};
+use crate::{Key, Page, Wait, failpoint};
 
 /// For all queues together.
 const FRESH_BYTES: usize = 4 << 20;
@@ -107,6 +107,7 @@ impl Queues {
 
     /// About a batch of the records in `from..until`, up to the first gap or damaged row.
     pub(super) fn read_stored(&self, key: &Key, from: u64, until: u64) -> Result<(Page, Option<DamagedRow>)> {
+        failpoint::reach("read.before_scan")?;
         let (mut page, mut bytes, mut stopped) = (Page { first: from, ..Page::default() }, 0, Ok(None));
         self.database()?.scan(key, from, |first, count, body| {
             if first >= until || (!page.records.is_empty() && first != page.end()) {
@@ -131,7 +132,7 @@ impl Queues {
     }
 
     fn decode(&self, body: Bytes, count: u64) -> std::result::Result<Vec<Record>, Unreadable> {
-        let records = format::decode_records(&self.payload(body)?, |id, size| self.volumes.claim(id, size));
+        let records = format::decode_records(&self.payload(body)?, |stamp| self.volumes.claim(stamp));
         let records = records.map_err(Unreadable::Damaged)?;
         match records.len() as u64 == count {
             true => Ok(records),

@@ -348,7 +348,7 @@ impl Queues {
         let mut rows = Vec::new();
         for write in transaction.writes {
             if let Write::Append { queue, first, row, .. } = write {
-                row.files.iter().for_each(|file| self.volumes.add_use(file.0.id()));
+                row.files.iter().for_each(|file| self.volumes.add_use(file.id()));
                 rows.push((queue, first));
             }
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
 use weirgate_core::Clock;
-use weirgate_core::content::{Claim, StoredFile};
+use weirgate_core::content::{Claim, Stamp};
 use weirgate_core::testing::{check, context, parcel, parsed, record, settings};
 
 use super::*;
@@ -50,25 +50,8 @@ impl Site {
     }
 }
 
-#[derive(Debug)]
-struct OnDisk(PathBuf);
-
-impl StoredFile for OnDisk {
-    fn id(&self) -> u64 {
-        1
-    }
-
-    fn size(&self) -> u64 {
-        200_000
-    }
-
-    fn path(&self) -> &std::path::Path {
-        &self.0
-    }
-}
-
 fn stored(path: PathBuf) -> Record {
-    record(weirgate_core::Content::File(Claim(Arc::new(OnDisk(path)))))
+    record(weirgate_core::Content::File(Claim::plain(path, Stamp { size: 200_000, ..Stamp::default() })))
 }
 
 fn with_topic(topic: &str) -> Record {

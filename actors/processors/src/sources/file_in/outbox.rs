@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytes::Bytes;
 use tokio::sync::mpsc::Sender;
 use weirgate_core::monitor::Expected;
-use weirgate_core::record::BatchSize;
+use weirgate_core::record::{BatchSize, Growth};
 use weirgate_core::session::StateChange;
 use weirgate_core::{Content, Context, Map, Monitor, Progress, Record, Text};
 
@@ -64,6 +64,7 @@ pub struct Outbox {
     records: u64,
     bytes: u64,
     size: BatchSize,
+    growth: Growth,
     /// Of a job's files: how many bytes were left to read at the start, and how many are now.
     unread: Option<(u64, u64)>,
     /// What each record of the current file weighs besides its content.
@@ -83,6 +84,7 @@ impl Outbox {
             records: 0,
             bytes: 0,
             size: context.batch,
+            growth: context.growth.clone(),
             unread: None,
             overhead: 0,
             monitor: context.monitor.clone(),
@@ -134,7 +136,7 @@ impl Outbox {
     }
 
     pub fn is_full(&self) -> bool {
-        self.size.is_reached(self.records, self.bytes * self.monitor.growth())
+        self.size.is_reached(self.records, self.growth.of(self.bytes))
     }
 
     /// True once the source has been closed.

@@ -1,34 +1,16 @@
-use std::path::Path;
-
 use tempfile::NamedTempFile;
-use weirgate_core::content::{Claim, StoredFile};
+use weirgate_core::content::{Claim, Stamp};
 use weirgate_core::record::PARTIAL;
 use weirgate_core::testing::{Bench, Emitted, check, parsed, record};
 
 use super::*;
 
-#[derive(Debug)]
-struct OnDisk(NamedTempFile);
-
-impl StoredFile for OnDisk {
-    fn id(&self) -> u64 {
-        1
-    }
-
-    fn size(&self) -> u64 {
-        self.0.path().metadata().unwrap().len()
-    }
-
-    fn path(&self) -> &Path {
-        self.0.path()
-    }
-}
-
 /// Splits the same bytes from memory and from a file, which must agree.
 fn split(yaml: &str, bytes: impl AsRef<[u8]>) -> Emitted {
     let file = NamedTempFile::new().unwrap();
     std::fs::write(&file, &bytes).unwrap();
-    let contents = [bytes.as_ref().to_vec().into(), Content::File(Claim(Arc::new(OnDisk(file))))];
+    let stamp = Stamp { size: bytes.as_ref().len() as u64, ..Stamp::default() };
+    let contents = [bytes.as_ref().to_vec().into(), Content::File(Claim::plain(file.path(), stamp))];
     let [held, streamed] = contents.map(|content| Bench::new(yaml).process::<Split>([record(content)]).unwrap());
     assert!(held.texts("success") == streamed.texts("success") && held.texts("failure") == streamed.texts("failure"));
     streamed
