@@ -3,10 +3,12 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
+use std::fs::Metadata;
 use std::io::Read;
 use std::mem::{MaybeUninit, take};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -177,7 +179,10 @@ impl Watcher {
         if !(is_known && is_write) {
             self.list_soon();
         }
-        if flags.contains(ReadFlags::MODIFY) {
+        // A new file is open before its first write. A new link to an old one raises no close.
+        let is_fresh = |it: Metadata| it.is_file() && it.len() == 0 && it.nlink() == 1;
+        let is_opened = flags.contains(ReadFlags::CREATE) && path.symlink_metadata().is_ok_and(is_fresh);
+        if is_opened || flags.contains(ReadFlags::MODIFY) {
             self.being_written.insert(path);
         } else if !flags.contains(ReadFlags::ATTRIB) {
             self.being_written.remove(&path);

@@ -31,6 +31,8 @@ async fn a_file_that_its_writer_still_has_open_is_not_complete() {
     site.write("in/first", "first");
     site.next(1).await;
     let mut writer = site.writer("in/slow");
+    site.write("in/soon", "before its first byte");
+    assert_eq!(site.next(1).await, ["before its first byte"]);
     writer.write_all(b"half").unwrap();
     site.write("in/tardy", "quick");
     assert_eq!(site.next(1).await, ["quick"]);
