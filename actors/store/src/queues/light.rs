@@ -146,7 +146,7 @@ impl Queues {
 
     /// Answers the senders whose records are delivered or stored.
     pub(super) fn keep_promises(&mut self) {
-        for (key, queue) in &mut self.queues {
+        for (key, queue) in self.queues.iter_mut().filter(|(_, queue)| queue.tail.probe.is_some()) {
             let released = queue.extent.position.max(self.deferred.position(key).unwrap_or_default());
             if let Some((_, stored_at)) = queue.tail.probe.take_if(|(offset, _)| *offset <= released) {
                 queue.tail.is_late = stored_at.elapsed() >= LATE;

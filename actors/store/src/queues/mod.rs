@@ -157,8 +157,8 @@ impl Queues {
         }
         self.keep_promises();
         self.serve_readers();
-        let has_work = !self.waiting.is_empty() || self.unwritten_releases(None) > 0 || self.in_doubt.is_some();
-        if has_work || self.problem.is_some() || self.wants_tidying() {
+        let has_trouble = !self.waiting.is_empty() || self.in_doubt.is_some() || self.problem.is_some();
+        if self.timer.is_none() && (has_trouble || self.unwritten_releases(None) > 0 || self.wants_tidying()) {
             self.flush_later(context);
         }
     }

@@ -8,7 +8,7 @@ use weirgate_core::Record;
 use weirgate_core::memory::{batch_records, fitted};
 use weirgate_core::record::BATCH_BYTES;
 
-use super::Queues;
+use super::{Queue, Queues};
 use crate::database::{Fault, Result, Write};
 use crate::format::{self, Body};
 use crate::messages::Read;
@@ -43,7 +43,11 @@ impl Queues {
     }
 
     pub(super) fn serve_readers(&mut self) {
-        let readers: Vec<_> = self.queues.values_mut().filter_map(|queue| queue.reader.take()).collect();
+        let with_news = |queue: &mut Queue| {
+            let end = queue.end();
+            queue.reader.take_if(|read| read.from < end || queue.input_ended)
+        };
+        let readers: Vec<_> = self.queues.values_mut().filter_map(with_news).collect();
         readers.into_iter().for_each(|read| self.serve(read));
     }
 
