@@ -41,12 +41,13 @@ fn a_backlog_goes_on_when_only_the_upstream_agent_restarts() {
     let (broker, lines) = (Mosquitto::start(), noise(20_000, 60));
     let link = Proxy::to(broker.port);
     let (mut gateway, mut upstream) = (gateway(&link.url(), "", ""), upstream(&broker.url(), ""));
-    link.limit_to(500_000);
+    link.limit_to(50_000);
     start_healthy(&mut upstream, "gateways");
     gateway.write("input", lines.join("\n") + "\n");
     gateway.start();
     wait_until("the backlog is under way", || upstream.lines("output").len() > 2000);
     assert!(upstream.kill().lines("output").len() < lines.len());
+    link.limit_to(5_000_000);
     expect_exactly(&gateway, upstream.start(), &lines);
 }
 

@@ -71,8 +71,12 @@ fn a_file_resumes_after_both_agents_are_killed() {
     link.limit_to(4_000_000);
     start_healthy(&mut upstream, "gateways");
     gateway.start();
+    wait_until("a quarter has arrived", || arrived(&upstream) > size / 4);
+    // So that a pause of this test does not let all of it through.
+    link.limit_to(1_000_000);
     wait_until("over half has arrived", || arrived(&upstream) > size / 8 * 5);
     _ = (gateway.kill(), upstream.kill());
+    link.limit_to(4_000_000);
     expect_a_copy(gateway.start(), upstream.start());
     assert!(bytes_on_the_wire(&gateway) < size / 8 * 5, "{}", bytes_on_the_wire(&gateway));
 }

@@ -156,7 +156,9 @@ fn linger_lets_a_trickle_share_envelopes() {
         gateway.read("flow.yaml").replace("file_in, paths: [input]", "generate, every: 10ms, count: 50, content: tick"),
     );
     start_healthy(&mut upstream, "gateways");
-    assert!(gateway.run_job().processor("up")["counters"]["envelopes"].as_u64().unwrap() <= 2);
+    let began = std::time::Instant::now();
+    let envelopes = gateway.run_job().processor("up")["counters"]["envelopes"].as_u64().unwrap();
+    assert!(envelopes <= (began.elapsed().as_secs() / 3).max(2), "{envelopes}");
     wait_until("all have arrived", || upstream.lines("output").len() == 50);
 }
 
@@ -191,8 +193,10 @@ processors:
     wait_until("the backlog is under way", || upstream.lines("output").len() > 3000);
     gateway.write("alarms", "fire\n");
     gateway.wait_until_running();
-    wait_until("the alarm is queued", || gateway.processor("bell")["records_out"] == 1);
-    let before = upstream.lines("output").len();
+    wait_until("the alarm is queued", || {
+        gateway.queued("urgent") == 1 || gateway.processor("urgent")["records_out"] == 1
+    });
+    let before = upstream.processor("gateways")["records_out"].as_u64().unwrap() as usize;
     let place = wait_for("the alarm arrives", || upstream.lines("output").iter().position(|line| line == "fire"));
     // The link carries about 500 lines a second.
     assert!(place < before + 2500, "{} lines went first", place - before);

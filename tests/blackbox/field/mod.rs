@@ -29,7 +29,10 @@ fn printing(source: &str) -> Agent {
 fn printed(agent: &Agent, count: usize) -> Vec<String> {
     let whole =
         || agent.read("stdout").split_inclusive('\n').filter_map(|it| Some(it.strip_suffix('\n')?.into())).collect();
-    wait_for("enough is printed", || Some(whole()).filter(|lines: &Vec<String>| lines.len() >= count))
+    crate::support::wait_while_it_moves("enough is printed", || {
+        let lines: Vec<String> = whole();
+        if lines.len() >= count { Ok(lines) } else { Err(lines.len() as u64) }
+    })
 }
 
 #[track_caller]

@@ -192,14 +192,16 @@ fn a_flow_held_up_for_longer_than_the_keep_alive_stays_connected_and_loses_no_qo
     let (mut reader, mut writer) = (remote.watch("up"), local.peer());
     remote.stop();
     let mut agent = relay(
-        &format!("url: '{}', client_id: edge, keep_alive: 2s, topics: [s]", local.url()),
+        &format!("url: '{}', client_id: edge, keep_alive: 8s, topics: [s]", local.url()),
         &format!("url: '{}', topic: up, max_size: 1 MiB, max_backoff: 200ms", remote.url()),
     );
     wait_until_healthy(agent.start(), "source");
     let before = agent.usage("VmHWM");
     let noise = std::iter::repeat_with(fastrand::alphanumeric).take(64 << 10).collect::<String>();
     (0..1000).for_each(|number| _ = writer.publish("s", format!("{number} {noise}")));
-    std::thread::sleep(Duration::from_secs(5));
+    let pings = || local.log().matches("Received PINGREQ from edge").count();
+    let held_at = pings();
+    wait_until("it has pinged twice while held up", || pings() >= held_at + 2);
     assert!(agent.usage("VmHWM") - before < 40 << 10, "64 MB was offered, and must stay with the broker");
 
     remote.resume();

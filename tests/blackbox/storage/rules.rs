@@ -9,8 +9,10 @@ fn drop_oldest_keeps_the_newest_records_and_counts_the_rest() {
     let mut agent = agent_with_input(&held_flow("", "max_size: 256 KiB, when_full: drop_oldest"), &lines);
     agent.start();
     let queue = || agent.json(&["queue", "list"]).as_array().unwrap().iter().find(|it| it["name"] == "out").cloned();
-    let figures =
-        || ["records", "dropped", "bytes"].map(|name| queue().unwrap_or_default()[name].as_u64().unwrap_or(0));
+    let figures = || {
+        let queue = queue().unwrap_or_default();
+        ["records", "dropped", "bytes"].map(|name| queue[name].as_u64().unwrap_or(0))
+    };
     agent.wait_until_running();
     wait_until("each record is queued or dropped", || figures()[..2].iter().sum::<u64>() == 50_000);
     let [kept, _, bytes] = figures();

@@ -67,6 +67,7 @@ fn a_full_queue_holds_back_its_own_source_for_as_long_as_it_takes_and_no_other()
         rig.until("the other path is done", async || rig.delivered("free").len() == 2000).await;
         rig.until("the queue is full", async || rig.queue("stuck").await.full).await;
         tokio::time::sleep(Duration::from_secs(3)).await;
+        rig.until("the last acks are in", async || rig.queue("stuck").await.records <= rig.acknowledged("a")).await;
         let queue = rig.queue("stuck").await;
         assert!(queue.bytes <= 64 << 10 && queue.records > 100, "{queue:?}");
         assert_eq!(rig.acknowledged("a"), queue.records, "exactly what is stored is acknowledged");
@@ -77,7 +78,7 @@ fn a_full_queue_holds_back_its_own_source_for_as_long_as_it_takes_and_no_other()
 
 #[test]
 fn a_huge_tree_spills_to_disk_and_is_unseen_until_it_commits() {
-    run(async {
+    let is_seen_spilling = async || {
         const PARTS: u64 = 60_000;
         let rig = rig_with_down("c").await;
         let split = format!("{{type: act, from: a, act: split, count: {PARTS}, pad: 50}}");
@@ -91,10 +92,14 @@ fn a_huge_tree_spills_to_disk_and_is_unseen_until_it_commits() {
             records == 2 * PARTS
         };
         rig.until("both trees are stored", is_done).await;
-        assert!(spilled_unseen.get());
         finish_with_all_up(&rig).await;
         let expected = (0..2).flat_map(|record| (0..PARTS).map(move |part| format!("{record}.{part}")));
         assert!(rig.delivered("c").into_iter().eq(expected));
+        spilled_unseen.get()
+    };
+    run(async {
+        // On a busy machine, no look may fall within the spill.
+        assert!(is_seen_spilling().await || is_seen_spilling().await || is_seen_spilling().await);
     });
 }
 

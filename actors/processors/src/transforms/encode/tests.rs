@@ -110,7 +110,7 @@ fn line_protocol_is_read_a_record_a_line_and_written_back_the_same() {
             "{ format: influx, precision: s }",
             record("# note\r\nm v=1 1800000000\r\n\r\nm,t=x v=2u\nm v=on\nm")
         ),
-        r#"{"measurement":"m","tags":{},"fields":{"v":1.0},"time":"2027-01-15T08:00:00Z"} | {"measurement":"m","tags":{"t":"x"},"fields":{"v":2}} | not line protocol: `on` is no number, boolean or quoted text | not line protocol: expected `name=value` at ``"#
+        r#"{"measurement":"m","tags":{},"fields":{"v":1.0},"time":"2027-01-15T08:00:00Z"} | {"measurement":"m","tags":{"t":"x"},"fields":{"v":2}} | not line protocol: `on` is no number, boolean or quoted text | not line protocol: it ends where `name=value` is expected"#
     );
 }
 
