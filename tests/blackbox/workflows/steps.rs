@@ -45,6 +45,7 @@ fn a_value_stays_text_in_a_command_a_statement_an_address_and_a_flow() {
     let server = Mock::start(|_, _| "200 OK");
     let steps = [
         "echo: { type: program, program: /bin/echo, args: ['{{ params.text }}'] }",
+        "pack: { type: program, program: /bin/echo, args: ['{{ params.text }}.tgz'] }",
         &shell("script", "echo {{ params.text }}", ""),
         "ask: { type: sql, url: 'sqlite://x.db', query: 'SELECT :text AS said', params: { text: '{{ params.text }}' } }",
         &format!(
@@ -63,6 +64,9 @@ fn a_value_stays_text_in_a_command_a_statement_an_address_and_a_flow() {
     assert_eq!(request.text(), json!([odd]).to_string());
     for name in ["copy", "script"] {
         assert!(step(&run, name)["error"].as_str().unwrap().contains("no plain word"), "{run}");
+    }
+    for run in [run, foreground(&agent, 1, &["-p", "text=/etc/a"])] {
+        assert!(step(&run, "pack")["error"].as_str().unwrap().contains("another folder"), "{run}");
     }
     let run = foreground(&agent, 1, &["-p", "text=--help"]);
     assert!(step(&run, "echo")["error"].as_str().unwrap().contains("pass for an option"), "{run}");

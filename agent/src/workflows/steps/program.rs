@@ -75,17 +75,24 @@ impl ProgramStep {
     fn argument(&self, at: usize, scope: &Record) -> Result<String, String> {
         let (template, mut argument) = (&self.args[at], String::new());
         let follows_options = self.args[..at].iter().any(|earlier| earlier.as_constant() == Some("--"));
-        let is_first = Cell::new(template.prefix().is_empty() && !follows_options);
+        let is_first = Cell::new(template.prefix().is_empty());
+        // Where a value is only a part of a word, the rest may say which folder or kind of file is meant.
+        let mut fixed = template.literals().filter(|text| !text.is_empty()).peekable();
+        let may_be_path = fixed.peek().is_some() && fixed.all(|text| !text.contains(' '));
         let is_script = self.is_script(at);
         template.render_vetted(scope, &mut argument, &|Insertion { text, from_content }| {
-            let is_option =
-                is_first.replace(is_first.get() && text.is_empty()) && text.starts_with('-') && !is_number(text);
+            let starts_it = is_first.replace(is_first.get() && text.is_empty());
+            let is_option = starts_it && !follows_options && text.starts_with('-') && !is_number(text);
+            let leaves_folder = starts_it && text.starts_with('/') || text.split('/').any(|name| name == "..");
             match from_content {
                 true if is_script && !is_plain(text) => {
                     Err(format!("in a script, {NOT_PLAIN}; or pass it as an argument"))
                 }
                 true if is_option => {
                     Err("the value would pass for an option; put `--` before it, or mark it `| safe`".into())
+                }
+                true if may_be_path && leaves_folder => {
+                    Err("the value would lead to another folder; mark it `| safe` if that is meant".into())
                 }
                 _ => Ok(()),
             }
