@@ -17,7 +17,7 @@ use std::sync::LazyLock;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Agent, Server, free_port, program, wait_for, wait_until};
+use crate::support::{Agent, Server, free_port, program, wait_until, wait_while_it_moves};
 
 /// An agent whose one source, `input`, has these settings and is printed.
 fn printing(source: &str) -> Agent {
@@ -29,7 +29,7 @@ fn printing(source: &str) -> Agent {
 fn printed(agent: &Agent, count: usize) -> Vec<String> {
     let whole =
         || agent.read("stdout").split_inclusive('\n').filter_map(|it| Some(it.strip_suffix('\n')?.into())).collect();
-    crate::support::wait_while_it_moves("enough is printed", || {
+    wait_while_it_moves("enough is printed", || {
         let lines: Vec<String> = whole();
         if lines.len() >= count { Ok(lines) } else { Err(lines.len() as u64) }
     })

@@ -1,7 +1,5 @@
 //! Sessions, retained values and acknowledgements on the way in.
 
-use std::time::Duration;
-
 use rumqttc::v5::mqttbytes::QoS;
 
 use super::*;
