@@ -75,31 +75,6 @@ fn an_edited_topic_list_takes_effect_in_the_old_session() {
     }
 }
 
-#[test]
-fn a_filter_that_only_a_lost_data_folder_knew_brings_its_backlog_and_then_no_second_copies() {
-    let broker = Mosquitto::start();
-    let keys = format!("url: '{}', client_id: edge", broker.url());
-    let mut agent = relay(&format!("{keys}, topics: ['s/+']"), &format!("{keys}, topic: up"));
-    let (mut reader, mut writer) = (broker.watch("up"), broker.peer());
-    wait_until_healthy(agent.start(), "source");
-    std::fs::remove_dir_all(agent.stop().path("data")).unwrap();
-    agent.write("flow.yaml", agent.read("flow.yaml").replace("s/+", "s/#"));
-    for _ in 0..2 {
-        writer.publish("s/a", "queued");
-        wait_until_healthy(agent.start(), "source");
-        // Only the new filter takes this one, which shows that the backlog is through.
-        writer.publish("s/a/b", "first").publish("s/a", "same").publish("s/a", "same").publish("s/a/b", "last");
-        let mut lines = Vec::new();
-        while lines.last().is_none_or(|line| line != "up last") {
-            lines.extend(reader.lines(1));
-        }
-        lines.dedup_by(|one, other| one == other && one == "up queued");
-        assert_eq!(lines, ["up queued", "up first", "up same", "up same", "up last"]);
-        agent.wait_until_queued("uplink", 0);
-        agent.stop();
-    }
-}
-
 /// Restarts the agent three times over a retained value, and counts its subscriptions and the values it passed on.
 fn restart_over_a_retained_value(connection: &str, source: &str) -> (usize, usize) {
     let broker = Mosquitto::start();

@@ -22,7 +22,7 @@ pub struct Terms {
     pub qos: Qos,
     pub no_local: bool,
     /// It has a subscription identifier. A broker may send a copy for each filter that matches, and only the
-    /// identifiers tell those from repeats, so filters that overlap get one, as do all in an inherited session.
+    /// identifiers tell those from repeats, so filters that overlap get one.
     pub tagged: bool,
 }
 
@@ -70,10 +70,6 @@ pub struct Subscriptions {
     unanswered_connects: u64,
     /// `held` comes from an earlier run, and no message has shown it to be true.
     is_hearsay: bool,
-    /// The session is older than the data folder, and may hold filters that cannot be named to remove them.
-    is_inherited: bool,
-    /// The tags that live messages have borne. What a broker queued before those subscriptions has come by then.
-    proven_tags: Vec<usize>,
     pub recheck_at: Option<Instant>,
     pub is_stale: bool,
     /// It gives up its shared subscriptions, and still takes what they have brought.
@@ -114,10 +110,6 @@ impl Subscriptions {
     pub fn connected(&mut self, session: String, welcome: &Welcome, now: Instant) {
         // A CONNECT whose answer was lost may have made this session, with nothing in it.
         let may_be_empty = std::mem::take(&mut self.unanswered_connects) > 1;
-        // With no terms at all, this is the first run to meet it.
-        self.is_inherited = welcome.session_present
-            && (self.is_inherited || !self.has_connected && self.held.terms.iter().all(|terms| terms.tagged));
-        self.proven_tags.clear();
         if !welcome.session_present {
             self.held.terms.clear();
         } else if self.held.session != session || may_be_empty {
@@ -163,9 +155,8 @@ impl Subscriptions {
             return Ok(false);
         }
         self.is_stale = false;
-        self.wanted = merge(subscribers, settings, welcome, self.is_inherited);
+        self.wanted = merge(subscribers, settings, welcome);
         self.wanted.retain(|it| !(self.is_leaving_groups && it.filter.is_shared()));
-        self.proven_tags.retain(|tag| self.wanted.iter().any(|it| it.terms.tagged && it.terms.tag() == *tag));
         let doubted = std::mem::take(&mut self.doubted);
         let mut next_id = || {
             self.last_id = self.last_id.checked_add(1).unwrap_or_default().max(LAST_PUBLISH_ID + 1);
@@ -239,16 +230,6 @@ impl Subscriptions {
         self.is_hearsay = false;
     }
 
-    /// For a message that has come through the session's queue, and so has overtaken nothing.
-    pub fn note_tags(&mut self, message: &Message) {
-        for tag in message.properties.iter().flat_map(|it| &it.subscription_identifiers) {
-            let is_ours = |it: &Wanted| it.terms.tagged && !it.filter.is_shared() && it.terms.tag() == *tag;
-            if self.is_inherited && !self.proven_tags.contains(tag) && self.wanted.iter().any(is_ours) {
-                self.proven_tags.push(*tag);
-            }
-        }
-    }
-
     /// Whether the broker will send this client's own message to `topic` back to it.
     pub fn echoes(&self, topic: &str) -> bool {
         self.wanted.iter().any(|it| !it.terms.no_local && it.filter.matches(topic))
@@ -259,12 +240,7 @@ impl Subscriptions {
         let matching = || interest.filters.iter().filter(|filter| filter.matches(&message.topic));
         let tags = message.properties.as_ref().map_or(&[][..], |it| &it.subscription_identifiers);
         if tags.is_empty() || !self.wanted.iter().any(|it| tags.contains(&it.terms.tag())) {
-            let brings_own_copy = |filter: &Filter| {
-                let is_proven =
-                    |it: &Wanted| it.terms.filter == filter.as_str() && self.proven_tags.contains(&it.terms.tag());
-                !self.proven_tags.is_empty() && self.wanted.iter().any(is_proven)
-            };
-            return matching().next().is_some() && !matching().any(brings_own_copy);
+            return matching().next().is_some();
         }
         // Each copy may go to another member of the group, so all must choose alike.
         if let Some(first) = matching().next().filter(|filter| filter.is_shared()) {
@@ -293,7 +269,7 @@ fn refusal(filter: &str, reason: &Reason) -> String {
 }
 
 /// One subscription for each filter, on the most generous terms that any subscriber asks for.
-fn merge<'a>(subscribers: &'a [Subscriber], settings: &Connection, welcome: &Welcome, tags_all: bool) -> Vec<Wanted> {
+fn merge<'a>(subscribers: &'a [Subscriber], settings: &Connection, welcome: &Welcome) -> Vec<Wanted> {
     let all = || subscribers.iter().flat_map(|it| it.interest.filters.iter().map(|filter| (filter, &it.interest)));
     let mut wanted: Vec<Wanted> = Vec::new();
     for (own, interest) in all() {
@@ -309,7 +285,7 @@ fn merge<'a>(subscribers: &'a [Subscriber], settings: &Connection, welcome: &Wel
             qos: interest.qos,
             no_local: settings.version == Version::V5 && !settings.receive_own && !filter.is_shared(),
             tagged: welcome.can_tag
-                && (tags_all || all().any(|(other, _)| other.as_str() != filter.as_str() && other.overlaps(filter))),
+                && all().any(|(other, _)| other.as_str() != filter.as_str() && other.overlaps(filter)),
         };
         wanted.push(Wanted { filter: filter.clone(), terms, retained: interest.retained });
     }

@@ -185,9 +185,6 @@ impl Client {
         if is_replay || !self.echoes.cancels(&topic, body, now) {
             let (payload, is_resent) = (self.inbox.copy(body), header.is_resent());
             let message = Message { topic, payload, retain, is_replay, id, is_resent, oversize: None, properties };
-            if header.qos() > 0 && !retain {
-                self.subscriptions.note_tags(&message);
-            }
             self.deliver(message, header.body_size);
         }
         Some(())
