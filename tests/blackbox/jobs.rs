@@ -15,6 +15,16 @@ const PARSING: &str = "processors:
   out: { type: file_out, from: wanted, path: out.txt }
 ";
 
+#[test]
+fn a_dead_letter_that_fills_a_batch_does_not_hide_the_next_file() {
+    let mut agent =
+        Agent::new(&(PARSING.replace("[in.txt]", "[folder, in.txt]") + "limits: { records_per_second: 10 }"));
+    agent.write("folder/other", "");
+    agent.write("in.txt", "{\"n\":1}\n");
+    agent.start().wait();
+    assert_eq!((agent.read("out.txt").as_str(), agent.queued("dead_letters")), ("{\"n\":1}\n", 1));
+}
+
 /// Of every hundred lines, one is no JSON and ten are filtered out.
 fn parsing(lines: usize, limits: &str) -> Agent {
     let agent = Agent::new(&format!("{PARSING}limits: {{ {limits} }}"));

@@ -65,6 +65,8 @@ pub struct Outbox {
     bytes: u64,
     size: BatchSize,
     growth: Growth,
+    /// Judged only as a record is added, since another thread changes `growth`.
+    is_full: bool,
     /// Of a job's files: how many bytes were left to read at the start, and how many are now.
     unread: Option<(u64, u64)>,
     /// What each record of the current file weighs besides its content.
@@ -85,6 +87,7 @@ impl Outbox {
             bytes: 0,
             size: context.batch,
             growth: context.growth.clone(),
+            is_full: false,
             unread: None,
             overhead: 0,
             monitor: context.monitor.clone(),
@@ -136,7 +139,7 @@ impl Outbox {
     }
 
     pub fn is_full(&self) -> bool {
-        self.size.is_reached(self.records, self.growth.of(self.bytes))
+        self.is_full
     }
 
     /// True once the source has been closed.
@@ -150,7 +153,7 @@ impl Outbox {
         if self.records > 0 || !state.is_empty() || receipt.is_some() || *progress == Progress::End {
             self.batch.expected = self.unread.map(|(total, left)| Expected::Bytes { read: total - left, total });
             _ = self.sender.blocking_send(take(&mut self.batch));
-            (self.sent, self.records, self.bytes) = (self.sent + 1, 0, 0);
+            (self.sent, self.records, self.bytes, self.is_full) = (self.sent + 1, 0, 0, false);
         }
     }
 
@@ -207,6 +210,7 @@ impl Outbox {
 
     fn push(&mut self, size: u64, item: Item) {
         (self.records, self.bytes) = (self.records + 1, self.bytes + self.overhead + size);
+        self.is_full = self.size.is_reached(self.records, self.growth.of(self.bytes));
         self.batch.files.last_mut().expect("a file is named before its records").1.push(item);
     }
 }

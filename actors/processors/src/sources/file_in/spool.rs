@@ -25,6 +25,8 @@ use super::watch::Watcher;
 use crate::folder::{open_folder, rename_new, sync_folder};
 
 const RETRY: Duration = Duration::from_secs(1);
+/// A change that is made by the path, as by `touch -c -m`, looks like a writer that never closes.
+const WRITER_PATIENCE: Duration = Duration::from_secs(600);
 
 pub struct Spool {
     settings: Arc<FileInSettings>,
@@ -129,6 +131,11 @@ impl Spool {
         let mut is_held_up = false;
         for (found, due) in std::mem::take(&mut self.waiting) {
             if due > Instant::now() || self.watcher.is_being_written(&found.path) || self.outbox.is_closed() {
+                if due.elapsed() > WRITER_PATIENCE && self.watcher.is_being_written(&found.path) {
+                    let message =
+                        format!("{} still seems open for writing; if it is not, `touch` it", found.path.display());
+                    self.outbox.warn(&found.path, message);
+                }
                 self.waiting.push((found, due));
                 continue;
             }

@@ -178,6 +178,8 @@ impl Tail {
 
     /// False if it stopped at a file that has moved or was replaced. That needs a listing first, to keep the order.
     fn read_round(&mut self) -> bool {
+        // A listing's dead letters may have filled the batch, and a reader needs room.
+        self.outbox.send_if_full();
         while let Some(number) = self.changed.pop_first().filter(|_| !self.outbox.is_closed()) {
             self.timers.remove(&number);
             let Some(before) = self.files.get(&number).map(|file| file.stored.clone()) else { continue };
