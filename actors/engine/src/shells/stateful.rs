@@ -124,8 +124,13 @@ impl StatefulShell<'_> {
                 return Ok(());
             }
             () = sleep_unless_never(due) => {
-                _ = timeout(UPSTREAM_PATIENCE, self.hurry_upstream()).await;
-                (store.read_verified(key, self.page.first, Wait::No).await?, false)
+                let mut page = store.read_verified(key, self.page.first, Wait::No).await?;
+                // In a backlog a timer is always due, and upstream may be waiting for room in this very queue.
+                if page.records.is_empty() {
+                    _ = timeout(UPSTREAM_PATIENCE, self.hurry_upstream()).await;
+                    page = store.read_verified(key, self.page.first, Wait::No).await?;
+                }
+                (page, false)
             }
             page = store.read_verified(key, self.page.first, self.wait) => (page?, true),
         };
