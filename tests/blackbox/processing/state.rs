@@ -159,3 +159,14 @@ fn thousands_of_keys_keep_their_sums_while_they_are_not_decoded_and_all_are_flus
     let expected = Vec::from_iter((0..KEYS).map(|meter| format!("{meter} {}", 3 * meter + 3 * KEYS)));
     crate::support::assert_same(&agent.run_job().lines("output"), &expected);
 }
+
+#[test]
+fn what_a_merge_holds_comes_out_when_it_has_become_another_type_during_a_stop() {
+    let mut agent = following("type: merge, age: 1h");
+    agent.write("in.jsonl", "1\n2\n");
+    wait_until_taken(agent.start(), 2);
+    let changed = agent.stop().read("flow.yaml").replace("type: merge, age: 1h", "type: sample, one_in: 1");
+    agent.write("flow.yaml", changed);
+    agent.start().append("in.jsonl", "3\n");
+    assert_eq!(wait_for_output(&agent, 2), [serde_json::json!([1, 2]), 3.into()]);
+}

@@ -107,6 +107,8 @@ impl Rule for AlarmSettings {
     type Memory = Watch;
     type Shape = ();
 
+    const TYPE: &str = "alarm";
+
     fn grouping(&self) -> (Grouping<'_>, NonZeroU32) {
         (Grouping::of(&self.key, Grouping::ByDevice), self.max_keys)
     }

@@ -145,6 +145,8 @@ impl Rule for DeadbandSettings {
     type Memory = Reported;
     type Shape = Vec<String>;
 
+    const TYPE: &str = "deadband";
+
     fn grouping(&self) -> (Grouping<'_>, NonZeroU32) {
         (Grouping::of(&self.key, Grouping::ByDevice), self.max_keys)
     }

@@ -41,7 +41,7 @@ impl Body {
     /// What an expression calls `this`.
     pub fn value(&self) -> Value {
         match self {
-            Self::Bytes(bytes) => str::from_utf8(bytes).map_or_else(|_| bytes.clone().into(), Value::from),
+            Self::Bytes(bytes) => Value::text_or_bytes(bytes),
             Self::Value(value) => value.0.clone(),
         }
     }

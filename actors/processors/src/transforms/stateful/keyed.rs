@@ -15,9 +15,10 @@ use weirgate_core::session::MAX_STATE_BYTES;
 use weirgate_core::stored::Stored;
 use weirgate_core::{ByteSize, Holding, Map, Moment, Progress, Record, Session, Timestamp, Transform};
 
+use super::inherited::{self, TYPE};
 use super::rule::{Name, Rule, Turn, Worth, decode, encode};
 
-const SHAPE: &str = "shape";
+pub const SHAPE: &str = "shape";
 /// The id of the key that waits for the first record of all.
 const NOBODY: u128 = u128::MAX;
 /// Keys stay decoded between sessions while there are no more than these, of no more bytes than these.
@@ -31,10 +32,10 @@ fn state_for_new_keys() -> usize {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Contents<M> {
+pub struct Contents<M> {
     id: [u8; 16],
-    labels: Stored<Map>,
-    memory: M,
+    pub labels: Stored<Map>,
+    pub memory: M,
 }
 
 #[derive(Default)]
@@ -89,10 +90,13 @@ impl<R: Rule> Transform for Keyed<R> {
     fn open(rule: Arc<R>, session: &Session) -> Result<Self> {
         let shape = rule.shape();
         let stored_shape = encode(&(rule.grouping().0.source(), &shape));
-        let other = session.state().get(SHAPE).filter(|stored| **stored != stored_shape);
+        let is_own = !inherited::is_of_another_type::<R>(session.state());
+        let other = session.state().get(SHAPE).filter(|stored| is_own && **stored != stored_shape);
         let old_shape = other.and_then(|stored| decode::<(String, R::Shape)>(stored)).map(|(_, shape)| shape);
         let (mut entries, mut removed, mut next_name) = (HashMap::new(), Vec::new(), Name::default());
-        for (name, bytes) in session.state().iter().filter_map(|(name, bytes)| Some((Name::read(name)?, bytes))) {
+        for (name, bytes) in
+            session.state().iter().filter_map(|(name, bytes)| Some((Name::read(name).filter(|_| is_own)?, bytes)))
+        {
             next_name = next_name.max(Name(name.0 + 1));
             match decode::<Contents<R::Memory>>(bytes).filter(|_| other.is_some() == old_shape.is_some()) {
                 Some(it) => _ = entries.insert(u128::from_le_bytes(it.id), Entry { name, ..Entry::default() }),
@@ -187,6 +191,9 @@ impl<R: Rule> Keyed<R> {
             return;
         }
         let started = *self.started.insert(session.started());
+        if inherited::is_of_another_type::<R>(session.state()) {
+            inherited::pass_on(session);
+        }
         if let Some(old_shape) = self.old_shape.take() {
             let shape = std::mem::replace(&mut self.shape, old_shape);
             self.longest_unseen_first().into_iter().for_each(|id| self.forget(id, session));
@@ -333,6 +340,7 @@ impl<R: Rule> Keyed<R> {
         self.removed.drain(..).for_each(|name| session.remove_state(&name.text()));
         if has_stored {
             session.set_state(SHAPE, self.stored_shape.clone());
+            session.set_state(TYPE, bytes::Bytes::from_static(R::TYPE.as_bytes()));
         }
         // So that the agent is woken only for what is really due.
         self.first_due(Moment(i64::MAX));

@@ -117,6 +117,8 @@ impl Rule for LatestSettings {
     type Memory = Board;
     type Shape = ();
 
+    const TYPE: &str = "latest";
+
     /// Each record may bring out one with a thousand fields.
     const BATCH: usize = 512;
 

@@ -141,6 +141,8 @@ impl Rule for MergeSettings {
     type Memory = Bin;
     type Shape = Joining;
 
+    const TYPE: &str = "merge";
+
     fn grouping(&self) -> (Grouping<'_>, NonZeroU32) {
         (Grouping::of(&self.key, Grouping::Together), self.max_keys)
     }

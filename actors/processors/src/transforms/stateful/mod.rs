@@ -3,6 +3,7 @@
 mod alarm;
 mod deadband;
 mod held;
+mod inherited;
 mod key;
 mod keyed;
 mod latest;
@@ -18,13 +19,17 @@ pub use self::key::Key;
 use self::keyed::Keyed;
 
 pub fn register(registry: &mut weirgate_core::Registry) {
-    registry.transform::<Keyed<window::WindowSettings>>("window");
-    registry.transform::<Keyed<deadband::DeadbandSettings>>("deadband");
-    registry.transform::<Keyed<latest::LatestSettings>>("latest");
-    registry.transform::<Keyed<alarm::AlarmSettings>>("alarm");
+    register_rule::<window::WindowSettings>(registry);
+    register_rule::<deadband::DeadbandSettings>(registry);
+    register_rule::<latest::LatestSettings>(registry);
+    register_rule::<alarm::AlarmSettings>(registry);
     registry.transform::<throttle::Throttle>("throttle");
-    registry.transform::<Keyed<sample::SampleSettings>>("sample");
-    registry.transform::<Keyed<merge::MergeSettings>>("merge");
+    register_rule::<sample::SampleSettings>(registry);
+    register_rule::<merge::MergeSettings>(registry);
+}
+
+fn register_rule<R: rule::Rule>(registry: &mut weirgate_core::Registry) {
+    registry.transform::<Keyed<R>>(R::TYPE);
 }
 
 /// Refuses a period that would keep a timer firing without pause.

@@ -28,6 +28,8 @@ pub trait Rule: Settings {
     /// The settings without which a memory cannot be understood.
     type Shape: Serialize + DeserializeOwned;
 
+    /// Its name in a flow, and in the state.
+    const TYPE: &str;
     /// The most records in one session.
     const BATCH: usize = usize::MAX;
 
@@ -106,5 +108,5 @@ pub fn encode(value: &impl Serialize) -> Bytes {
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    postcard::from_bytes(bytes.strip_prefix(&[VERSION])?).ok()
+    weirgate_core::stored::read(VERSION, bytes)
 }

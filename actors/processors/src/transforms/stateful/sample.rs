@@ -72,6 +72,8 @@ impl Rule for SampleSettings {
     /// Whether the last of a period is kept.
     type Shape = bool;
 
+    const TYPE: &str = "sample";
+
     fn grouping(&self) -> (Grouping<'_>, NonZeroU32) {
         (Grouping::of(&self.key, Grouping::ByDevice), self.max_keys)
     }

@@ -227,6 +227,8 @@ impl Rule for WindowSettings {
     type Memory = Series;
     type Shape = Grid;
 
+    const TYPE: &str = "window";
+
     fn grouping(&self) -> (Grouping<'_>, NonZeroU32) {
         (Grouping::of(&self.key, Grouping::Together), self.max_keys)
     }
