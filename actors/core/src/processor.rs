@@ -102,6 +102,9 @@ pub trait Sink: Sized + 'static {
     /// After an error, all that is undecided is sent again, with back-off.
     fn send(&mut self, parcel: Parcel) -> impl Future<Output = Result<()>>;
 
+    /// Called when its input has ended: what it holds back for others to join is to go now.
+    fn flush(&mut self) {}
+
     /// Called when the flow is a job, all its streams have ended within the error limits, and no crash can send a
     /// record again. The job is finished only once this has succeeded. After an error the sink is opened anew and
     /// asked again, with back-off, and so it is after a crash, in the same [run](Context::run).
@@ -140,6 +143,8 @@ impl std::fmt::Display for RunId {
 #[derive(Clone)]
 pub struct Context {
     pub name: Text,
+    /// With its flow's name in front, unless that is the main flow. No other processor of the agent has it.
+    pub full_name: Text,
     pub device: Arc<Device>,
     pub clock: Clock,
     pub monitor: Monitor,

@@ -65,6 +65,7 @@ pub trait AnySink {
     fn destination(&self) -> Text;
     fn ready(&mut self) -> LocalFuture<'_, Result<usize>>;
     fn send(&mut self, parcel: Parcel) -> LocalFuture<'_, Result<()>>;
+    fn flush(&mut self);
     fn finish(&mut self) -> LocalFuture<'_, Result<()>>;
     fn close(self: Box<Self>) -> LocalFuture<'static, ()>;
 }
@@ -80,6 +81,10 @@ impl<T: Sink> AnySink for T {
 
     fn send(&mut self, parcel: Parcel) -> LocalFuture<'_, Result<()>> {
         Box::pin(Sink::send(self, parcel))
+    }
+
+    fn flush(&mut self) {
+        Sink::flush(self);
     }
 
     fn finish(&mut self) -> LocalFuture<'_, Result<()>> {

@@ -40,6 +40,7 @@ pub fn context(clock: Clock) -> Context {
     let (monitor, batch) = (Monitor::new("tested", clock.clone()), BatchSize::for_queue(importer.limit));
     Context {
         name: "tested".into(),
+        full_name: "tested".into(),
         device: device(),
         monitor,
         clock,

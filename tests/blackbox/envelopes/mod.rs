@@ -163,6 +163,35 @@ fn linger_lets_a_trickle_share_envelopes() {
 }
 
 #[test]
+fn the_end_of_a_job_does_not_linger() {
+    let broker = Mosquitto::start();
+    let (mut gateway, mut upstream) =
+        (gateway(&broker.url(), "follow: false", "linger: 1h"), upstream(&broker.url(), ""));
+    gateway.write("input", "a\nb\n");
+    start_healthy(&mut upstream, "gateways");
+    expect_exactly(gateway.run_job(), &upstream, &["a".into(), "b".into()]);
+}
+
+#[cfg(feature = "workflows")]
+#[test]
+fn a_workflows_sink_does_not_make_repeats_of_what_its_namesake_in_the_main_flow_holds() {
+    let broker = Mosquitto::start();
+    let (mut gateway, mut upstream) = (gateway(&broker.url(), "", "linger: 1h"), upstream(&broker.url(), ""));
+    let sink = format!("type: mqtt_out, from: ticks, url: '{}', topic: up/gw-1, envelope: true", broker.url());
+    let step =
+        format!("type: flow, processors: {{ticks: {{type: generate, count: 5, content: step}}, up: {{{sink}}}}}");
+    gateway.append("flow.yaml", format!("\nworkflows: {{side: {{steps: {{send: {{{step}}}}}}}}}"));
+    gateway.write("input", "main\n");
+    start_healthy(&mut upstream, "gateways");
+    gateway.start().wait_until_queued("up", 1);
+    gateway.json(&["job", "start", "side"]);
+    wait_until("the step's records have arrived", || upstream.lines("output").len() == 5);
+    gateway.write("flow.yaml", gateway.read("flow.yaml").replace("linger: 1h", ""));
+    gateway.json(&["reload"]);
+    expect_exactly(&gateway, &upstream, &["step", "step", "step", "step", "step", "main"].map(String::from));
+}
+
+#[test]
 fn a_backlog_of_tiny_records_does_not_linger() {
     let broker = Mosquitto::start();
     let (mut gateway, mut upstream) = (gateway(&broker.url(), "", "linger: 1h"), upstream(&broker.url(), ""));

@@ -256,6 +256,7 @@ impl Running {
         let limit = shares.map(|share| share.limit).min().unwrap_or(self.store.quota().for_queues());
         let context = Context {
             name: step.name.clone(),
+            full_name: Key::new(&plan.flow, &step.name).to_string().into(),
             device: self.device.clone(),
             clock: self.clock.clone(),
             monitor: monitor.clone(),

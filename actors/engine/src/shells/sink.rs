@@ -279,6 +279,7 @@ impl Feeder<'_> {
                 self.screen.look_ahead(&page, &harness.store, &harness.key).await?;
                 return Ok(page);
             }
+            self.sink()?.flush();
             window.until(|| window.is_empty()).await;
             harness.root.all_committed().await;
             (harness.on_end)();

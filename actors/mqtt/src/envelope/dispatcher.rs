@@ -72,6 +72,8 @@ struct State {
     failures: u32,
     paused_until: Option<Instant>,
     lingering_since: Option<Instant>,
+    /// The records below this token do not linger.
+    flushed_to: u64,
     problem: Option<String>,
 }
 
@@ -91,7 +93,7 @@ impl Dispatcher {
         let state = State {
             topic: topic.into(),
             sender: context.device.id.clone(),
-            sink: context.name.clone(),
+            sink: context.full_name.clone(),
             max_message_size: settings.max_message_size.map_or(u64::MAX, |limit| limit.0),
             linger: settings.linger.map_or(Duration::ZERO, |linger| linger.0),
             max_backoff: settings.connection.max_backoff(),
@@ -111,6 +113,7 @@ impl Dispatcher {
             failures: 0,
             paused_until: None,
             lingering_since: None,
+            flushed_to: 0,
             problem: None,
         };
         let dispatcher = Rc::new(Self { state: state.into(), changed: Notify::new(), listener: RefCell::default() });
@@ -135,6 +138,11 @@ impl Dispatcher {
     pub fn stop(&self) {
         self.listener.take().inspect(|listener| listener.abort());
         self.state.borrow_mut().parcels.clear();
+    }
+
+    pub fn flush(&self) {
+        let state = &mut *self.state.borrow_mut();
+        state.flushed_to = state.parcels.end();
     }
 
     pub fn hold(&self, parcel: Parcel) {
@@ -220,7 +228,8 @@ impl State {
             let sizes = self.size.within(limit);
             let was_full = self.packer.has(&self.parcels, sizes.0);
             // Records gather while an envelope is under way, so a busier flow sends fuller ones.
-            let lingers_until = *self.lingering_since.get_or_insert(wire.now) + self.linger;
+            let linger = if self.packer.cursor.token < self.flushed_to { Duration::ZERO } else { self.linger };
+            let lingers_until = *self.lingering_since.get_or_insert(wire.now) + linger;
             if !was_full && (!self.flight.is_empty() || lingers_until > wire.now) {
                 return Some(lingers_until);
             }

@@ -19,7 +19,7 @@ use crate::{properties, stable_hash};
 
 /// Past this all are forgotten, which costs each sender that is in the middle of a pass a new one.
 const MAX_PASSES: usize = 65_536;
-const MAX_NAME_BYTES: usize = 256;
+const MAX_NAME_BYTES: usize = 512;
 
 pub struct Unpacker {
     /// What to answer each stream. It runs ahead of the commits, and goes with the source if one fails.

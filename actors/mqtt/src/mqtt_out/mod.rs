@@ -227,4 +227,11 @@ impl Sink for MqttOut {
         self.link.wake();
         Ok(())
     }
+
+    fn flush(&mut self) {
+        if let Way::InEnvelopes(dispatcher) = &self.way {
+            dispatcher.flush();
+            self.link.wake();
+        }
+    }
 }
