@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::Subcommand;
 use weirgate_core::monitor::{Totals, printable};
-use weirgate_store::DEAD_LETTERS;
 
 use super::door::Door;
 use super::status::{notes, rate};
@@ -97,7 +96,7 @@ async fn wait_until_empty(door: &mut Door, id: &str) -> Result<()> {
 
 /// The records that wait in a node's queues, and its dead letters.
 fn backlog(status: &Status) -> [u64; 2] {
-    let queues = |dead| status.queues.iter().filter(move |queue| (queue.name == DEAD_LETTERS) == dead);
+    let queues = |dead| status.queues.iter().filter(move |queue| crate::commands::is_dead_letters(&queue.name) == dead);
     [false, true].map(|dead| queues(dead).map(|queue| queue.report.records).sum())
 }
 

@@ -117,6 +117,10 @@ impl Node {
             while !rest.is_empty() {
                 let records;
                 (records, rest) = rest.split_at(load_length(rest));
+                if let Some(damage) = records[0].content.damage() {
+                    let id = records[0].id;
+                    bail!("cannot move the record {id}: {damage}; `weirgate queue purge {queue} --id {id}` drops it");
+                }
                 let receiver = self.place_load(queue, first, records, receivers).await?;
                 first += records.len() as u64;
                 let event =

@@ -166,7 +166,7 @@ impl Commands {
         let path = record.and_then(|it| it.content_file).context("the record has left the queue")?;
         let mut file = match File::open(&path) {
             // Its reason says so, and the dead letters behind it must still come out.
-            Err(_) if at == 0 && selection.queue == DEAD_LETTERS && !path.exists() => return Ok(String::new()),
+            Err(_) if at == 0 && is_dead_letters(&selection.queue) && !path.exists() => return Ok(String::new()),
             opened => opened.with_context(|| format!("cannot read {}", path.display()))?,
         };
         let mut piece = Vec::new();
