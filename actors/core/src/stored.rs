@@ -129,6 +129,11 @@ pub fn write(head: Vec<u8>, value: &(impl Serialize + ?Sized)) -> Vec<u8> {
     postcard::serialize_with_flavor(value, Appending(head)).expect("stored types have known lengths")
 }
 
+/// What [`write`] made after this version byte. Anything else gives nothing.
+pub fn read<'a, T: Deserialize<'a>>(version: u8, bytes: &'a [u8]) -> Option<T> {
+    postcard::from_bytes(bytes.strip_prefix(&[version])?).ok()
+}
+
 /// postcard's own way to append goes a byte at a time where the code is made small.
 struct Appending(Vec<u8>);
 

@@ -55,6 +55,10 @@ impl Value {
         Self::Float(zmij::Buffer::new().format(number).parse().unwrap_or(number.into()))
     }
 
+    pub fn text_or_bytes(bytes: &Bytes) -> Self {
+        str::from_utf8(bytes).map_or_else(|_| bytes.clone().into(), Self::from)
+    }
+
     pub fn as_str(&self) -> Option<&str> {
         match self {
             Self::Text(text) => Some(text),

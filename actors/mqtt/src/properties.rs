@@ -1,6 +1,5 @@
 //! The MQTT 5 properties of a message, and the attributes that stand for them.
 
-use bytes::Bytes;
 pub use rumqttc::v5::mqttbytes::v5::PublishProperties as Properties;
 use weirgate_core::{Map, Value};
 
@@ -20,11 +19,10 @@ pub const ATTRIBUTES: [&str; 8] =
     [TOPIC, RETAIN, CONTENT_TYPE, RESPONSE_TOPIC, CORRELATION_DATA, USER_PROPERTIES, MESSAGE_EXPIRY, UTF8];
 
 pub fn to_attributes(properties: &Properties, attributes: &mut Map) {
-    let text_or_bytes = |data: &Bytes| str::from_utf8(data).map_or_else(|_| data.clone().into(), Value::from);
     let values = [
         (CONTENT_TYPE, properties.content_type.as_deref().map(Value::from)),
         (RESPONSE_TOPIC, properties.response_topic.as_deref().map(Value::from)),
-        (CORRELATION_DATA, properties.correlation_data.as_ref().map(text_or_bytes)),
+        (CORRELATION_DATA, properties.correlation_data.as_ref().map(Value::text_or_bytes)),
         (USER_PROPERTIES, (!properties.user_properties.is_empty()).then(|| group(&properties.user_properties).into())),
         (MESSAGE_EXPIRY, properties.message_expiry_interval.map(Value::from)),
         (UTF8, (properties.payload_format_indicator == Some(1)).then_some(true.into())),

@@ -204,7 +204,7 @@ fn eval_all<'a>(terms: &'a [Term], frame: &Frame<'a>) -> Evaluated<'a, Vec<Value
 fn whole(content: &Content) -> Result<Cow<'_, Value>, String> {
     match content {
         Content::Value(value) => Ok(Borrowed(value)),
-        Content::Bytes(bytes) => Ok(Owned(str::from_utf8(bytes).map_or_else(|_| bytes.clone().into(), Value::from))),
+        Content::Bytes(bytes) => Ok(Owned(Value::text_or_bytes(bytes))),
         Content::File(_) => Err("the content is a large file, which an expression cannot read; `split` it".into()),
     }
 }

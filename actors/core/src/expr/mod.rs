@@ -19,6 +19,7 @@ use minijinja::machinery::{Token, tokenize};
 
 use self::compile::Compiler;
 use self::eval::{Frame, Problem, Term};
+pub use self::helpers::binary::crc16;
 pub use self::helpers::time::to_time;
 pub use self::template::{Insertion, Template};
 use crate::settings::{Scope, Shape, text_schema};

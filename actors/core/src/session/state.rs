@@ -26,10 +26,6 @@ impl State {
         self.values.get(key)
     }
 
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
     /// In the order of the keys.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&Text, &Bytes)> {
         self.values.iter()

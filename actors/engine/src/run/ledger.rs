@@ -65,7 +65,7 @@ impl Ledger {
     pub async fn open(store: &Store, plan: &Plan, run: RunId, on_too_many_errors: Box<dyn Fn()>) -> Result<Rc<Self>> {
         let (owner, mut entries, mut age) = (owner(&plan.flow), Vec::new(), Duration::ZERO);
         for (root, bytes) in store.state(&owner).await?.iter().filter(|(key, _)| *key != KEY && *key != FINISHED) {
-            let entry = bytes.strip_prefix(&[VERSION]).and_then(|bytes| postcard::from_bytes::<Entry>(bytes).ok());
+            let entry = weirgate_core::stored::read::<Entry>(VERSION, bytes);
             if let Some(entry) = entry.filter(|entry| entry.run == run.0) {
                 age = age.max(entry.age);
                 entries.push((root.clone(), entry));

@@ -76,7 +76,7 @@ impl Run {
     /// The run in which this plan has finished, if it is a one-off job.
     pub async fn finished(store: &Store, plan: &Plan) -> Result<Option<Self>> {
         let Some(name) = plan.one_off else { return Ok(None) };
-        let decode = |bytes: &[u8]| postcard::from_bytes::<(u64, u64)>(bytes.strip_prefix(&[VERSION])?).ok();
+        let decode = |bytes: &[u8]| weirgate_core::stored::read::<(u64, u64)>(VERSION, bytes);
         let last = store.state(&owner(&plan.flow)).await?.get(FINISHED).and_then(|bytes| decode(bytes));
         Ok(last.filter(|last| last.0 == name).map(|(_, id)| Self { id: RunId(id), is_repeatable: false }))
     }

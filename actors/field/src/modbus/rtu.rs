@@ -93,8 +93,7 @@ pub fn answer_at<'a>(bytes: &'a [u8], unit: u8, request: &Request) -> Option<&'a
 }
 
 fn checksum(bytes: &[u8]) -> [u8; 2] {
-    let shift = |sum: u16, _| if sum & 1 == 1 { sum >> 1 ^ 0xA001 } else { sum >> 1 };
-    bytes.iter().fold(0xFFFF, |sum, byte| (0..8).fold(sum ^ u16::from(*byte), shift)).to_le_bytes()
+    weirgate_core::expr::crc16(bytes).to_le_bytes()
 }
 
 #[cfg(test)]

@@ -10,9 +10,10 @@ use bytes::Bytes;
 use flate2::Compression;
 use flate2::read::DeflateDecoder;
 use flate2::write::DeflateEncoder;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use weirgate_core::clock::from_micros;
 use weirgate_core::record::BATCH_RECORDS;
+use weirgate_core::stored::as_bytes;
 use weirgate_core::{Content, Map, Record, RecordId, Value, json};
 
 /// No UTF-8 text starts like this.
@@ -98,10 +99,6 @@ pub struct Packed<'a> {
     is_deflated: bool,
     #[serde(serialize_with = "as_bytes")]
     bytes: &'a [u8],
-}
-
-fn as_bytes<S: Serializer>(bytes: &&[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(bytes)
 }
 
 impl<'a> Packed<'a> {

@@ -39,7 +39,7 @@ fn key(stream: u64) -> String {
 
 /// What cannot be read counts as absent: when unsure, the receiver delivers.
 fn parse(value: &[u8]) -> Marks {
-    value.strip_prefix(&[VERSION]).and_then(|marks| postcard::from_bytes(marks).ok()).unwrap_or_default()
+    weirgate_core::stored::read(VERSION, value).unwrap_or_default()
 }
 
 impl Marks {
@@ -64,7 +64,7 @@ impl Marks {
         self.epochs.drain(..self.epochs.len().saturating_sub(MAX_EPOCHS));
         self.hour = session.now().as_second() / 3600;
         session.set_state(&key(stream), weirgate_core::stored::write(vec![VERSION], &self));
-        if session.state().bytes() > MAX_BYTES {
+        if session.state().size() > MAX_BYTES {
             let streams = session.state().iter().filter(|(key, _)| key.starts_with(PREFIX));
             let mut streams: Vec<(i64, Text)> = streams.map(|(key, value)| (parse(value).hour, key.clone())).collect();
             streams.sort_unstable();

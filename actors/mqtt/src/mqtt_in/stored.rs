@@ -34,7 +34,7 @@ struct StoredFilter {
 type StoredPage = Vec<([u8; 8], [u8; 8])>;
 
 fn load<T: DeserializeOwned>(session: &Session, key: &str) -> Option<T> {
-    postcard::from_bytes(session.state().get(key)?.strip_prefix(&[VERSION])?).ok()
+    weirgate_core::stored::read(VERSION, session.state().get(key)?)
 }
 
 fn store(session: &mut Session, key: &str, value: &impl Serialize) {

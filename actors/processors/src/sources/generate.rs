@@ -76,8 +76,8 @@ impl Source for Generate {
     type Settings = GenerateSettings;
 
     fn open(settings: Arc<GenerateSettings>, session: &Session) -> Result<Self> {
-        let stored = session.state().get(STATE_KEY).and_then(|bytes| bytes.strip_prefix(&[VERSION]));
-        let position: Position = stored.and_then(|bytes| postcard::from_bytes(bytes).ok()).unwrap_or_default();
+        let stored = session.state().get(STATE_KEY).and_then(|bytes| weirgate_core::stored::read(VERSION, bytes));
+        let position: Position = stored.unwrap_or_default();
         let shows_count = settings.content.as_ref().is_some_and(|content| content.source().contains(SEQUENCE));
         let (ticker, needs_count) = (settings.when().ticker()?, settings.count.is_some() || shows_count);
         if let Some(count) = settings.count {

@@ -56,7 +56,7 @@ mod place {
 
 pub fn stored(state: &State) -> Vec<Lane> {
     let own = state.iter().filter(|(key, _)| key.starts_with(KEY_PREFIX));
-    own.filter_map(|(_, bytes)| postcard::from_bytes(bytes.strip_prefix(&[VERSION])?).ok()).collect()
+    own.filter_map(|(_, bytes)| weirgate_core::stored::read(VERSION, bytes)).collect()
 }
 
 pub fn hash_of(row: &Row) -> u64 {

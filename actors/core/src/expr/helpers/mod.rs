@@ -1,6 +1,6 @@
 //! Our own filters, for times, bytes, bits and hashes. They work on our values directly. Null stays null.
 
-mod binary;
+pub mod binary;
 #[cfg(test)]
 mod tests;
 pub mod time;

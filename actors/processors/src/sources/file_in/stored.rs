@@ -141,7 +141,7 @@ pub trait Stored: Serialize + DeserializeOwned {
     fn load(state: &State, monitor: &Monitor) -> impl Iterator<Item = (u64, Self)> {
         state.iter().filter_map(move |(key, value)| {
             let number = key.strip_prefix(Self::PREFIX)?.parse().ok()?;
-            let decoded = value.strip_prefix(&[VERSION]).and_then(|rest| postcard::from_bytes(rest).ok());
+            let decoded = weirgate_core::stored::read(VERSION, value);
             if decoded.is_none() {
                 monitor.report("the stored place in one file cannot be understood, so that file is read again");
             }

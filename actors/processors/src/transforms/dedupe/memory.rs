@@ -67,7 +67,7 @@ impl Memory {
     pub fn load(session: &Session, window: Duration, max_keys: usize) -> Self {
         let (mut entries, mut pages, mut written) = (VecDeque::new(), VecDeque::new(), Written::default());
         for (name, bytes) in session.state().iter() {
-            let page = bytes.strip_prefix(&[VERSION]).and_then(|bytes| postcard::from_bytes::<Page>(bytes).ok());
+            let page = weirgate_core::stored::read::<Page>(VERSION, bytes);
             let page = page.unwrap_or_else(|| {
                 session.report("a page of stored keys cannot be read, so their repeats will pass once");
                 Page { written, entries: Vec::new() }

@@ -148,10 +148,7 @@ pub fn cut(
         let (piece, mut fields) = (piece?, fields.clone());
         let part = match piece.content {
             Content::Value(value) => value,
-            text => {
-                let bytes = text.to_bytes(u64::MAX)?;
-                str::from_utf8(&bytes).map_or_else(|_| bytes.clone().into(), Value::from)
-            }
+            text => Value::text_or_bytes(&text.to_bytes(u64::MAX)?),
         };
         field.insert(&mut fields, part).map_err(Error::msg)?;
         Ok(Piece { content: Value::Map(fields).into(), ..piece })
