@@ -177,7 +177,10 @@ fn the_end_of_a_job_does_not_linger() {
 fn a_workflows_sink_does_not_make_repeats_of_what_its_namesake_in_the_main_flow_holds() {
     let broker = Mosquitto::start();
     let (mut gateway, mut upstream) = (gateway(&broker.url(), "", "linger: 1h"), upstream(&broker.url(), ""));
-    let sink = format!("type: mqtt_out, from: ticks, url: '{}', topic: up/gw-1, envelope: true", broker.url());
+    let sink = format!(
+        "type: mqtt_out, from: ticks, url: '{}', max_backoff: 200ms, topic: up/gw-1, envelope: true",
+        broker.url()
+    );
     let step =
         format!("type: flow, processors: {{ticks: {{type: generate, count: 5, content: step}}, up: {{{sink}}}}}");
     gateway.append("flow.yaml", format!("\nworkflows: {{side: {{steps: {{send: {{{step}}}}}}}}}"));
