@@ -47,7 +47,6 @@ impl Queues {
                 _ = fs::remove_file(&unused);
             }
         }
-        self.folder.as_deref().map(sync_folder).transpose()?;
         self.take_ballast();
         Ok(())
     }
@@ -67,6 +66,8 @@ impl Queues {
         self.database = None;
         let path = self.folder.as_ref().map(|folder| folder.join(FILE_NAME));
         let (database, version) = Database::open(path.as_deref(), &self.quota)?;
+        // Closing deletes the log and opening makes a new one. SQLite syncs its name, but ignores a failure to.
+        self.folder.as_deref().map(sync_folder).transpose()?;
         self.database = Some(database);
         Ok(version)
     }
