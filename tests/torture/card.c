@@ -210,7 +210,10 @@ int fsync(int fd) {
   if (!is_on_card(fd, &about)) return syscall(SYS_fsync, fd);
   if (mood->is_read_only) return fail(EROFS);
   if (mood->lies && !strstr(path_of(fd, (char[PATH_MAX]){0}), "/live/output")) return 0;
-  int fails = happens(mood->sync_errors);
+  // SQLite syncs the folder straight after a new log, and ignores the result. So that is the one to fail.
+  static _Thread_local int follows_log;
+  int fails = happens(mood->sync_errors) || (mood->sync_errors && follows_log && S_ISDIR(about.stx_mode));
+  follows_log = !fails && strstr(path_of(fd, (char[PATH_MAX]){0}), "-wal");
   if (S_ISREG(about.stx_mode)) keep_pages(fd, &about, fails);
   if (S_ISDIR(about.stx_mode) && !fails) keep_names(fd, &about);
   return fails ? fail(EIO) : 0;

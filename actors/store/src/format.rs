@@ -112,7 +112,8 @@ pub fn read_ids(stored: StoredIds) -> IdRuns {
     let run = |(epoch, gap, length): (u64, i64, u64)| {
         let first = RecordId { epoch: epoch ^ after.epoch, counter: after.counter.wrapping_add_signed(gap) };
         after = RecordId { counter: first.counter.wrapping_add(length), ..first };
-        (first, length)
+        // Only damage makes a run that passes the last counter.
+        (first, length.min(u64::MAX - first.counter))
     };
     IdRuns(stored.into_iter().map(run).collect())
 }

@@ -19,13 +19,17 @@ use weirgate_core::Registry;
 use weirgate_core::settings::{Finding, Findings, Node, SourceFile, Unset};
 use weirgate_engine::Plan;
 
-pub use self::definition::{Book, Definition, Surroundings, WorkflowSettings};
+#[cfg(feature = "authoring")]
+pub use self::definition::WorkflowSettings;
+pub use self::definition::{Book, Definition, Surroundings};
 pub use self::preview::Preview;
 pub use self::run::{Run, RunState, StepRun, Summary};
 #[cfg(feature = "web")]
 pub use self::runner::NotOwner;
 pub use self::runner::{Line, Request, Runner, WorkflowStatus};
-pub use self::steps::{KINDS, StepOptions, guard_process_group};
+pub use self::steps::guard_process_group;
+#[cfg(feature = "authoring")]
+pub use self::steps::{KINDS, StepOptions};
 pub use self::triggers::{register, serve_triggers};
 pub use self::values::{Data, MAX_DATA};
 use crate::commands::Commands;
