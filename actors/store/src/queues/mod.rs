@@ -229,8 +229,9 @@ impl Handler<EndOfStream> for Queues {
     type Result = ();
 
     fn handle(&mut self, EndOfStream(queue): EndOfStream, _: &mut Context<Self>) {
-        self.queue(&queue).input_ended = true;
-        self.serve_readers();
+        if !std::mem::replace(&mut self.queue(&queue).input_ended, true) {
+            self.serve_readers();
+        }
     }
 }
 

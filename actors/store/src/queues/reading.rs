@@ -45,7 +45,9 @@ impl Queues {
     pub(super) fn serve_readers(&mut self) {
         let with_news = |queue: &mut Queue| {
             let end = queue.end();
-            queue.reader.take_if(|read| read.from < end || queue.input_ended)
+            queue
+                .reader
+                .take_if(|read| read.from < end || queue.input_ended && read.wait == Wait::ForRecordsOrEndOfStream)
         };
         let readers: Vec<_> = self.queues.values_mut().filter_map(with_news).collect();
         readers.into_iter().for_each(|read| self.serve(read));
