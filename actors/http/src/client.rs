@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::io;
 use std::pin::pin;
+use std::rc::Rc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
@@ -13,6 +14,7 @@ use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 use tokio::time::{timeout, timeout_at};
 use weirgate_core::monitor::printable;
 use weirgate_core::{Clock, Context, Monitor};
@@ -26,6 +28,7 @@ use crate::{BUFFER_BYTES, header_text};
 
 /// Reading more of an answer that nobody needs costs more than a new connection.
 const MAX_SKIPPED_BYTES: usize = 64 << 10;
+const NUDGE_AFTER: Duration = Duration::from_millis(50);
 const EXCERPT_CHARS: usize = 200;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// How nginx, Go and Apache say in a 400 that the client's certificate is missing or bad, or that TLS is.
@@ -49,6 +52,8 @@ struct Link {
     sender: SendRequest<Body>,
     /// What each request bears, unless it has its own.
     headers: HeaderMap,
+    /// Has the connection polled. After an answer that overtook its request's body, hyper may sleep though it is free.
+    nudge: Rc<Notify>,
     _driver: Task,
 }
 
@@ -176,7 +181,12 @@ impl Client {
         let progress = request.body().progress.clone();
         let response = {
             let mut exchange = pin!(async {
-                link.sender.ready().await?;
+                loop {
+                    match timeout(NUDGE_AFTER, link.sender.ready()).await {
+                        Ok(ready) => break ready?,
+                        Err(_) => link.nudge.notify_one(),
+                    }
+                }
                 link.sender.send_request(request).await
             });
             loop {
@@ -217,7 +227,18 @@ impl Client {
             socket = Box::new(self.securer.secure(socket, &url.host, "server", "http://").await?);
         }
         let (sender, driver) = builder().handshake(TokioIo::new(socket)).await?;
-        Ok(Link { sender, headers, _driver: Task::spawn(async { _ = driver.await }) })
+        let nudge = Rc::new(Notify::new());
+        let nudged = nudge.clone();
+        let drive = async move {
+            let mut driver = pin!(driver);
+            loop {
+                tokio::select! {
+                    _ = &mut driver => break,
+                    () = nudged.notified() => {}
+                }
+            }
+        };
+        Ok(Link { sender, headers, nudge, _driver: Task::spawn(drive) })
     }
 }
 

@@ -176,3 +176,30 @@ fn requests_go_side_by_side_when_that_is_allowed_and_none_is_lost_in_a_setback()
     let taken: BTreeSet<u32> = server.accepted().iter().map(|it| it.text().parse().unwrap()).collect();
     assert!(taken.into_iter().eq(0..100));
 }
+
+#[test]
+fn a_server_that_answers_before_it_has_read_the_body_gets_the_next_request_without_a_time_out() {
+    use std::io::{BufRead, BufReader, Read, Write};
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.set_recv_buffer_size(4096).unwrap();
+    socket.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    socket.listen(1).unwrap();
+    let listener = std::net::TcpListener::from(socket);
+    let mut agent = Agent::new(&format!(
+        "processors:
+           lines: {{type: file_in, paths: [input]}}
+           out: {{type: http_out, from: lines, url: 'http://{}', timeout: 1h}}",
+        listener.local_addr().unwrap()
+    ));
+    agent.write("input", format!("{}\n", "x".repeat(60_000)).repeat(60));
+    agent.start();
+    let mut reader = BufReader::new(listener.accept().unwrap().0);
+    reader.get_ref().set_read_timeout(Some(crate::support::PATIENCE)).unwrap();
+    for _ in 0..60 {
+        assert!(reader.by_ref().lines().map(Result::unwrap).any(|line| line.is_empty()));
+        reader.get_ref().write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        reader.read_exact(&mut [0; 60_000]).unwrap();
+    }
+    agent.wait_until_queued("out", 0);
+}
