@@ -12,9 +12,16 @@ fn footprint(agent: &Agent) -> [u64; 3] {
 }
 
 /// Compares the least of each figure early and late, since work that is under way adds to single samples.
+/// Among many, the lowest few are passed over: they may be from before a new processor had opened its files.
 #[track_caller]
 fn assert_level(samples: &[[u64; 3]], slack_kib: u64) {
-    let least = |samples: &[[u64; 3]]| [0, 1, 2].map(|at| samples.iter().map(|sample| sample[at]).min().unwrap());
+    let least = |samples: &[[u64; 3]]| {
+        [0, 1, 2].map(|at| {
+            let mut figures: Vec<_> = samples.iter().map(|sample| sample[at]).collect();
+            figures.sort_unstable();
+            figures[figures.len() / 25]
+        })
+    };
     let fifth = samples.len() / 5;
     let (early, late) = (least(&samples[fifth..2 * fifth]), least(&samples[4 * fifth..]));
     eprintln!("KiB, descriptors and threads: {early:?} early, {late:?} late");
